@@ -1,0 +1,78 @@
+"""Transformers with batch normalization that folds away at inference."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tidnorm.diagnostics.diagnose import diagnose
+    from tidnorm.diagnostics.diagnosis import Diagnosis
+    from tidnorm.diagnostics.monitor import Monitor
+    from tidnorm.errors import InputError, MaskError, TidnormError
+    from tidnorm.layers import (
+        BalancedBatchNorm,
+        BatchRenorm,
+        DynamicTanh,
+        MaskedBatchNorm,
+        MovingAverageBatchNorm,
+        PowerNorm,
+        RegularizedBatchNorm,
+        freeze,
+        penalty,
+        recalibrate,
+    )
+    from tidnorm.surgery.convert import convert
+    from tidnorm.surgery.distill import distill
+    from tidnorm.surgery.fold import fold
+    from tidnorm.surgery.storage import load, save
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BalancedBatchNorm",
+    "BatchRenorm",
+    "Diagnosis",
+    "DynamicTanh",
+    "InputError",
+    "MaskError",
+    "MaskedBatchNorm",
+    "Monitor",
+    "MovingAverageBatchNorm",
+    "PowerNorm",
+    "RegularizedBatchNorm",
+    "TidnormError",
+    "convert",
+    "diagnose",
+    "distill",
+    "fold",
+    "freeze",
+    "load",
+    "penalty",
+    "recalibrate",
+    "save",
+]
+
+# Names resolve on first use, so that `tidnorm --help` does not wait for torch. The rest are in `layers`.
+_MODULES = {
+    "Diagnosis": "diagnostics.diagnosis",
+    "InputError": "errors",
+    "MaskError": "errors",
+    "Monitor": "diagnostics.monitor",
+    "TidnormError": "errors",
+    "convert": "surgery.convert",
+    "diagnose": "diagnostics.diagnose",
+    "distill": "surgery.distill",
+    "fold": "surgery.fold",
+    "load": "surgery.storage",
+    "save": "surgery.storage",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'tidnorm' has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(f"tidnorm.{_MODULES.get(name, 'layers')}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return __all__

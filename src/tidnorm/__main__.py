@@ -1,0 +1,3 @@
+from tidnorm.cli import main
+
+main()

@@ -1,0 +1,24 @@
+"""The command line: argument parsing and nothing else.
+
+Each command imports its work inside its function, so that `--help` does not wait for torch.
+"""
+
+import sys
+
+import typer
+
+from tidnorm.errors import TidnormError
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+
+@app.callback()
+def _root() -> None:
+    """Transformers with batch normalization that folds away at inference."""
+
+
+def main() -> None:
+    try:
+        app()
+    except (TidnormError, OSError) as error:
+        sys.exit(f"tidnorm: {error}")

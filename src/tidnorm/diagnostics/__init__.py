@@ -1,0 +1,1 @@
+"""TID, the train/eval gap and its causes."""

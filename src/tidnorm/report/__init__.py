@@ -1,0 +1,1 @@
+"""HTML pages, plots and terminal tables, from plain data."""

@@ -1,0 +1,1 @@
+"""Changes to a whole model: convert, distill, fold, save and load."""
