@@ -1,0 +1,170 @@
+"""A comparison's result in words. Every claim follows from the runs, by the rule in `scores`."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from tidnorm.report.scores import (
+    LEAST_USEFUL_BLEU,
+    Metric,
+    Run,
+    diverged,
+    estimate_of,
+    is_informative,
+    mean_of,
+    metric_for,
+    verdict,
+)
+from tidnorm.report.text import NORM_TITLES, count, listing, number, percent
+
+_VERBS = {"win": ("beats", "beat"), "tie": ("matches", "match"), "loss": ("falls behind", "fall behind")}
+
+
+class Comparison:
+    """The runs of `results.json`, by norm."""
+
+    def __init__(self, results: Mapping[str, Any]) -> None:
+        self.data: Mapping[str, Any] = results["data"]
+        self.runs: list[Run] = results["runs"]
+        self.complete: bool = results.get("complete", True)
+        by_norm = defaultdict(list)
+        for run in self.runs:
+            by_norm[run["norm"]].append(run)
+        self.by_norm: dict[str, list[Run]] = dict(by_norm)
+        self.reference = self.by_norm.get("ln", [])
+        self.metric = metric_for(self.reference or self.runs)
+        self.verdicts = {
+            norm: verdict(runs, self.reference, self.metric)
+            for norm, runs in self.by_norm.items()
+            if self.reference and norm != "ln"
+        }
+
+    def mean(self, norm: str, key: str | None = None) -> float | None:
+        return mean_of(self.by_norm.get(norm, []), key or self.metric.key)
+
+
+class Conclusion(NamedTuple):
+    headline: str
+    findings: list[str]
+    warnings: list[str]
+
+
+def conclude(comparison: Comparison) -> Conclusion:
+    findings = [_scores(comparison), _switch(comparison), _discrepancy(comparison)]
+    return Conclusion(_headline(comparison), [text for text in findings if text], _warnings(comparison))
+
+
+def _name(norm: str) -> str:
+    """As it stands inside a sentence."""
+    return {"bn": "plain BN", "balanced": "balanced BN"}.get(norm, NORM_TITLES.get(norm, norm))
+
+
+def _sentence(text: str) -> str:
+    return f"{text[0].upper()}{text[1:]}."
+
+
+def _value(value: float | None, metric: Metric) -> str:
+    return f"{number(value)}% accuracy" if metric.name == "accuracy" else f"{number(value)} {metric.name}"
+
+
+def _headline(comparison: Comparison) -> str:
+    metric = comparison.metric
+    scores = {norm: score for norm in comparison.by_norm if (score := comparison.mean(norm)) is not None}
+    if not scores:
+        return "Every run diverged."
+    if not comparison.verdicts:
+        best = (min if metric.lower_is_better else max)(scores, key=scores.__getitem__)
+        rank = ", the best of these norms" if len(scores) > 1 else ""
+        return _sentence(f"{_name(best)} reaches {_value(scores[best], metric)}{rank}")
+    if "ln" not in scores:
+        return "LayerNorm diverged, so there is nothing to compare with."
+    if "uninformative" in comparison.verdicts.values():
+        return "LayerNorm learned too little here to compare norms with it."
+    clauses: list[str] = []
+    for outcome, verbs in _VERBS.items():
+        if names := [_name(norm) for norm, found in comparison.verdicts.items() if found == outcome]:
+            whom = " LayerNorm" if not clauses else "" if outcome == "loss" else " it"
+            clauses.append(f"{listing(names)} {verbs[len(names) > 1]}{whom}")
+    return _sentence("; ".join(clauses))
+
+
+def _scores(comparison: Comparison) -> str:
+    norms = sorted(comparison.by_norm, key=lambda norm: norm != "ln")
+    if not (scored := [norm for norm in norms if comparison.mean(norm) is not None]):
+        return ""
+    first, *others = scored
+    split = "test" if comparison.runs[0]["split"] == "test" else "validation"
+    parts = [f"{_name(first)} reaches {_value(comparison.mean(first), comparison.metric)}"]
+    parts += [f"{_name(norm)} {number(comparison.mean(norm))}" for norm in others]
+    direction = " (lower is better)" if comparison.metric.lower_is_better else ""
+    return _sentence(f"on the {split} data, {listing(parts)}{direction}")
+
+
+def _switch(comparison: Comparison) -> str:
+    """What plain BN loses by changing from batch statistics to running ones."""
+    metric, runs = comparison.metric, comparison.by_norm.get("bn", [])
+    deployed, trained = estimate_of(runs, metric.key), estimate_of(runs, metric.batch_key)
+    if deployed is None or trained is None:
+        return ""
+    outcome, behind = metric.compare(trained, deployed), comparison.verdicts.get("bn") == "loss"
+    reference = estimate_of(comparison.reference, metric.key)
+    if outcome == "win" and behind and reference:
+        share = "part of " if metric.compare(trained, reference) == "loss" else ""
+        reading = f"the switch to running statistics explains {share}its deficit"
+    elif outcome == "win":
+        reading = "the switch to running statistics costs it the difference"
+    elif outcome == "tie":
+        reading = "the switch to running statistics changes its score little"
+        reading += ", and does not explain its deficit" if behind else ""
+    else:
+        reading = "it does better on the running statistics"
+    text = (
+        f"On batch statistics, as in training, the same BN weights reach {number(trained.mean)}: {reading}."
+    )
+    if comparison.data["task"] == "lm":
+        text += " Batch statistics let a language model see later tokens, so that figure is no real score."
+    return text
+
+
+def _discrepancy(comparison: Comparison) -> str:
+    norms = sorted(comparison.by_norm, key=lambda norm: norm != "bn")
+    parts = [
+        f"{percent(mean)} and {percent(comparison.mean(norm, 'var_tid'))} for {_name(norm)}"
+        for norm in norms
+        if (mean := comparison.mean(norm, "mean_tid")) is not None
+    ]
+    if not parts:
+        return ""
+    text = f"The discrepancy between the two kinds of statistics (mean and variance TID) is {listing(parts)}."
+    frozen = [
+        run for run in comparison.by_norm.get("balanced", []) if run.get("frozen_at") and not diverged(run)
+    ]
+    if frozen and (gap := mean_of(frozen, "gap")) is not None:
+        text += (
+            f" Balanced BN then froze its statistics, at step {frozen[0]['frozen_at']:,}, and ends with a "
+            f"gap of {percent(gap)} between training and inference."
+        )
+    return text
+
+
+def _warnings(comparison: Comparison) -> list[str]:
+    metric, warnings = comparison.metric, []
+    if not comparison.complete:
+        warnings.append(f"The comparison is not finished: this covers {count(len(comparison.runs), 'run')}.")
+    for norm, runs in comparison.by_norm.items():
+        if failed := sum(map(diverged, runs)):
+            warnings.append(_sentence(f"{_name(norm)} diverged in {failed} of {count(len(runs), 'run')}"))
+    judged = comparison.reference or comparison.runs
+    if mean_of(judged, metric.key) is not None:
+        if metric.key != "score":
+            warnings.append(f"BLEU is under {LEAST_USEFUL_BLEU:g}, so the norms are judged by perplexity.")
+        if not is_informative(judged, metric):
+            warnings.append(
+                f"A trivial baseline reaches {_value(mean_of(judged, metric.baseline_key), metric)}, which "
+                "is not clearly beaten. Train longer (--steps), or on more data."
+            )
+    if len(comparison.by_norm) > 1 and all(len(runs) == 1 for runs in comparison.by_norm.values()):
+        warnings.append("With one seed, a small difference may be chance. Add --seeds 3 to see the spread.")
+    if comparison.runs[0]["split"] != "test":
+        warnings.append("The data has no test file, so these are validation scores.")
+    return warnings
