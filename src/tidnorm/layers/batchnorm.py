@@ -1,0 +1,225 @@
+"""Batch normalization over real tokens, and the base of its variants."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn import functional as F
+
+from tidnorm.errors import InputError, TidnormError
+from tidnorm.kernels import Moments, compiled, distributed, eager, reference
+from tidnorm.kernels.contract import COUNT, FROZEN, MEAN, PASSES, SKIPPED, VAR, Rule, State
+from tidnorm.layers.base import Norm
+
+
+def recomputing() -> bool:
+    """Whether this forward pass runs inside a backward pass, as activation checkpointing's does."""
+    return torch._C._current_graph_task_id() != -1
+
+
+class _History:
+    """What a layer remembers of its eager training calls. A copy or a pickle starts afresh."""
+
+    def __init__(self) -> None:
+        self.last: eager.Call | None = None
+        self.shared_prior: State | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _History, ()
+
+
+class BatchNorm(Norm):
+    """Base class of the norms that run on the fused kernels. A subclass chooses the `Rule`.
+
+    Args:
+        eps: Added to the variance.
+        momentum: The share of a batch in the running statistics, which start from the first batch.
+        sync: True or a process group pools the statistics over ranks; False keeps each rank's own. It
+            has to be set where there are several ranks, because either guess can hang or drift.
+
+    A forward pass and its backward update the running statistics once, in the backward pass. A forward
+    pass under `no_grad` changes nothing.
+    """
+
+    running_mean: Tensor
+    running_var: Tensor
+    num_batches_tracked: Tensor
+    counters: Tensor
+    tid_sums: Tensor
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float = 0.05,
+        affine: bool = True,
+        sync: bool | dist.ProcessGroup | None = None,
+        **layout: Any,
+    ) -> None:
+        super().__init__(num_features, affine=affine, **layout)
+        self._require(eps > 0, "eps", eps, "positive")
+        self._require(momentum is not None and 0 <= momentum <= 1, "momentum", momentum, "from 0 to 1")
+        self.eps, self.momentum, self.sync = float(eps), float(momentum), sync
+        device = layout.get("device")
+        dtype = torch.promote_types(layout.get("dtype") or torch.get_default_dtype(), torch.float32)
+        self.register_buffer("running_mean", torch.zeros(num_features, device=device, dtype=dtype))
+        self.register_buffer("running_var", torch.ones(num_features, device=device, dtype=dtype))
+        self.register_buffer("num_batches_tracked", torch.zeros((), device=device, dtype=torch.int64))
+        self.register_buffer("counters", torch.zeros(3, device=device, dtype=torch.int64))
+        self.register_buffer("tid_sums", torch.zeros(3, device=device, dtype=dtype), persistent=False)
+        self._history = _History()
+
+    @property
+    def frozen(self) -> bool:
+        """Whether training normalises by the running statistics. Like the two counts, it waits for the device."""
+        return bool(self.counters[FROZEN])
+
+    @property
+    def passes(self) -> int:
+        """Training passes on batch statistics so far."""
+        return int(self.counters[PASSES])
+
+    @property
+    def skipped(self) -> int:
+        """Batches kept out of the running statistics because they held a non-finite value."""
+        return int(self.counters[SKIPPED])
+
+    @property
+    def last_moments(self) -> Moments | None:
+        """The moments of the last eager training call. Their count is 0 if the layer was frozen."""
+        call = self._history.last
+        if call is None or call.stats is None:
+            return None
+        return Moments(call.stats[COUNT, 0], call.stats[MEAN], call.stats[VAR])
+
+    def freeze(self) -> None:
+        """Train on the running statistics from now on, and stop updating them."""
+        self.counters[FROZEN] = 1
+        distributed.forget_phase(self.counters)
+
+    def take_tid(self) -> Tensor:
+        """Return and clear the sum of mean TIDs, the sum of variance TIDs and the number of training passes."""
+        sums = self.tid_sums.clone()
+        self.tid_sums.zero_()
+        return sums
+
+    def scale_shift(self) -> tuple[Tensor, Tensor]:
+        scale, gain = (self.running_var + self.eps).rsqrt(), self.gain()
+        if gain is not None:
+            scale = scale * gain
+        shift = -scale * self.running_mean
+        return scale, shift if self.bias is None else shift + self.bias
+
+    def options(self) -> dict[str, Any]:
+        return {"eps": self.eps, "momentum": self.momentum, **super().options()}
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        for buffer in self._state():
+            buffer.zero_()
+        self.running_var.fill_(1)
+        distributed.forget_phase(self.counters)
+
+    def process_group(self) -> dist.ProcessGroup | None:
+        """The ranks to pool over, or None for this one alone."""
+        if self.sync is False or not (dist.is_available() and dist.is_initialized()):
+            return None
+        if self.sync is None and dist.get_world_size() > 1:
+            raise TidnormError(
+                f"{self.name} is training on one of {dist.get_world_size()} ranks, and sync is not set. "
+                "Pass sync=True to pool the statistics over ranks, or sync=False to keep each rank's own."
+            )
+        group = dist.group.WORLD if self.sync is None or self.sync is True else self.sync
+        return group if dist.get_world_size(group) > 1 else None
+
+    def _rule(self) -> Rule:
+        return Rule(self.eps, self.momentum)
+
+    def _state(self) -> State:
+        buffers: dict[str, Any] = self._buffers  # Attribute access to a buffer is ten times slower.
+        return State(
+            buffers["running_mean"],
+            buffers["running_var"],
+            buffers["num_batches_tracked"],
+            buffers["counters"],
+            buffers["tid_sums"],
+        )
+
+    def _normalize(self, x: Tensor, mask: Tensor | None) -> Tensor:
+        weight, bias, state = self.gain(), self.bias, self._state()
+        self._check_input(x, weight, bias, state)
+        if not self.training:
+            return self._evaluate(x, weight, bias, state)
+        rule, group = self._rule(), self.process_group()
+        if torch.compiler.is_compiling():
+            name = None if group is None else group.group_name
+            stats = compiled.record(x, mask, state, rule, name)
+            y, penalties = compiled.Normalize.apply(x, mask, weight, bias, stats, state, rule, name)
+            self._keep_compiled_penalty(penalties)
+            if torch.is_grad_enabled() and not y.requires_grad:
+                reference.update(stats, state, rule)
+            return y
+
+        history, again = self._history, recomputing()
+        prior = (history.shared_prior or state) if again else state
+        if group is not None and not distributed.must_pool(prior.counters, rule):
+            group = None
+        call = eager.Call(prior, state, rule, group, wants_penalty=False)
+        y = self._run(x, mask, weight, bias, call)
+        if not again:
+            # With two forwards before one backward, the first to be undone moves the buffers before
+            # checkpointing recomputes the other.
+            overlapping = history.last is not None and not history.last.finished
+            history.shared_prior = State(*map(torch.clone, state)) if overlapping else None
+            if torch.is_grad_enabled() and not y.requires_grad:  # No backward pass will come.
+                assert call.stats is not None
+                reference.update(call.stats, state, rule)
+                call.finished = True
+            history.last = call
+        elif history.last is not None:
+            history.last.finished = True  # Reentrant checkpointing runs the backward of this call instead.
+        return y
+
+    def _run(
+        self, x: Tensor, mask: Tensor | None, weight: Tensor | None, bias: Tensor | None, call: eager.Call
+    ) -> Tensor:
+        return eager.Normalize.apply(x, mask, weight, bias, call)
+
+    def _keep_compiled_penalty(self, penalties: Tensor) -> None:
+        pass
+
+    def _check_input(self, x: Tensor, weight: Tensor | None, bias: Tensor | None, state: State) -> None:
+        # The kernels work on addresses, so nothing further down would catch these.
+        if not x.is_floating_point():
+            raise InputError(f"{self.name} needs floating-point input, not {x.dtype}.")
+        device, shape = x.device, (self.num_features,)
+        for vector in (state.mean, state.var, weight, bias):
+            if vector is not None and (vector.device != device or vector.shape != shape):
+                raise InputError(
+                    f"{self.name} got input of {shape[0]} channels on {device}, but holds a tensor "
+                    f"{tuple(vector.shape)} on {vector.device}."
+                )
+
+    def _evaluate(self, x: Tensor, weight: Tensor | None, bias: Tensor | None, state: State) -> Tensor:
+        dtype = torch.promote_types(x.dtype, torch.float32)
+        mean, var, weight, bias = (
+            vector if vector is None or vector.dtype == dtype else vector.to(dtype)
+            for vector in (state.mean, state.var, weight, bias)
+        )
+        rows = x.reshape(-1, self.num_features)
+        return F.batch_norm(rows, mean, var, weight, bias, False, 0.0, self.eps).view(x.shape)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        mean, var = state_dict.get(f"{prefix}running_mean"), state_dict.get(f"{prefix}running_var")
+        if mean is not None and var is not None and not mean.is_meta:
+            # A stock batch norm has no counters, and its statistics may come without a count.
+            state_dict.setdefault(f"{prefix}counters", torch.zeros(3, dtype=torch.int64, device=mean.device))
+            if not state_dict.get(f"{prefix}num_batches_tracked", 0):
+                state_dict[f"{prefix}num_batches_tracked"] = (mean.any() | (var != 1).any()).long()
+        super()._load_from_state_dict(state_dict, prefix, *args)
+        distributed.forget_phase(self.counters)
+
+
+class MaskedBatchNorm(BatchNorm):
+    """Batch normalization whose statistics come from real tokens only. Padded rows get the same map."""
