@@ -7,9 +7,11 @@ import sys
 
 import typer
 
+from tidnorm.cli.study import study
 from tidnorm.errors import TidnormError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command()(study)
 
 
 @app.callback()

@@ -80,7 +80,7 @@ def label_column(table: Table, choice: str | None, text_choice: str | None) -> i
         )
     if len(candidates) > 1:
         raise InputError(
-            f"{table.path}: the label could be in {table.describe(candidates)}. Choose one with --label-column."
+            f"{table.path}: the label could be in {table.describe(candidates)}. Choose with --label-column."
         )
     return candidates[0]
 
