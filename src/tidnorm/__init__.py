@@ -22,7 +22,8 @@ if TYPE_CHECKING:
     )
     from tidnorm.surgery.convert import convert
     from tidnorm.surgery.distill import distill
-    from tidnorm.surgery.fold import fold
+    from tidnorm.surgery.export import export_onnx
+    from tidnorm.surgery.fold import fold, fold_report
     from tidnorm.surgery.storage import load, save
 
 __version__ = "0.1.0"
@@ -43,7 +44,9 @@ __all__ = [
     "convert",
     "diagnose",
     "distill",
+    "export_onnx",
     "fold",
+    "fold_report",
     "freeze",
     "load",
     "penalty",
@@ -61,7 +64,9 @@ _MODULES = {
     "convert": "surgery.convert",
     "diagnose": "diagnostics.diagnose",
     "distill": "surgery.distill",
+    "export_onnx": "surgery.export",
     "fold": "surgery.fold",
+    "fold_report": "surgery.fold",
     "load": "surgery.storage",
     "save": "surgery.storage",
 }
