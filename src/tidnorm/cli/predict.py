@@ -1,0 +1,43 @@
+"""`tidnorm predict`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, echo
+
+from tidnorm.errors import InputError
+
+
+def predict(
+    model: Annotated[Path, Argument(help="A model's folder, written by compare or distill.")],
+    file: Annotated[
+        Path | None,
+        Argument(help="Text, an example a line, or a picture, folder or tar. Left out: standard input."),
+    ] = None,
+) -> None:
+    """Run a saved model on new text or pictures, and print a line for each."""
+    if not model.is_dir():
+        raise InputError(f"{model} is not a folder. Pass a model's folder, written by compare or distill.")
+    if saved := sorted(path.parent for path in model.glob("models/*/task.json")):
+        raise InputError(f"{model} holds a whole comparison. Pass one of its models, such as {saved[0]}.")
+    from tidnorm.experiments.readers import read_lines, read_pictures
+    from tidnorm.experiments.trained import is_trained, load_trained
+    from tidnorm.report.text import visible
+
+    if is_trained(model):
+        trained = load_trained(model)
+        settings = trained.task.settings
+        if settings.task == "image" and file is None:
+            raise InputError(f"{model} classifies pictures. Pass a picture, a folder or a tar as FILE.")
+        items = (
+            read_pictures(file, settings.image_size)
+            if file and settings.task == "image"
+            else read_lines(file)
+        )
+        lines = trained.predict(items, lambda note: echo(f"tidnorm: {note}", err=True))
+    else:
+        from tidnorm.pretrained.predict import predict as predict_pretrained
+
+        lines = predict_pretrained(model, read_lines(file))
+    for line in lines:
+        print("\t".join(map(visible, line.split("\t"))))

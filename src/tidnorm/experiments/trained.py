@@ -1,0 +1,101 @@
+"""A trained model's folder: what `tidnorm.save` writes, the task's settings and labels, and the tokenizer."""
+
+import json
+import os
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import asdict, dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import torch
+from tokenizers import Tokenizer
+from torch import nn
+
+from tidnorm.errors import InputError
+from tidnorm.experiments.docstrings import docstring_dataset
+from tidnorm.experiments.examples import Batch, model_inputs
+from tidnorm.experiments.readers import read_dataset
+from tidnorm.experiments.schedule import first_batches
+from tidnorm.experiments.settings import Settings
+from tidnorm.experiments.tasks import TASKS
+from tidnorm.experiments.tasks.base import Task, scoring
+from tidnorm.files import write_text
+from tidnorm.surgery.storage import load, save
+
+_TASK, _TOKENIZER = "task.json", "tokenizer.json"
+_VERSION = 1
+_ITEMS_AT_ONCE = 2048
+
+
+@dataclass(frozen=True)
+class Trained:
+    model: nn.Module
+    task: Task
+
+    def example(self) -> Batch:
+        """Keyword arguments for the model, with padding, to fold or export it with."""
+        examples = self.task.encode(self.task.example_items(), lambda note: None)
+        rows = torch.arange(len(examples))
+        return model_inputs(examples.take(rows, examples.longest(rows.numpy())))
+
+    def batches(self, data: str | os.PathLike[str] | None, limit: int = 64, **reading: Any) -> list[Batch]:
+        """Keyword arguments drawn as in training from the training split of `data`, or of the built-in data."""
+        settings = self.task.settings
+        if data is not None:
+            dataset = read_dataset(data, settings.task, image_size=settings.image_size, **reading)
+        elif settings.task == "tag":
+            dataset = docstring_dataset()
+        else:
+            raise InputError(f"The built-in data is for tagging, not for {settings.task}. Pass a DATA path.")
+        examples = self.task.encode(dataset.train, lambda note: None)
+        return [
+            model_inputs(batch) for batch in first_batches(examples, settings, limit, torch.device("cpu"))
+        ]
+
+    def predict(self, items: Iterable[Any], report: Callable[[str], None]) -> Iterator[str]:
+        """A line for each line of text, or for each name and picture. A blank line stays blank."""
+        items = iter(items)
+        while chunk := list(islice(items, _ITEMS_AT_ONCE)):
+            given = [item for item in chunk if item]
+            with scoring(self.model):
+                outputs = iter(self.task.predict(self.model, given, report) if given else ())
+            yield from (next(outputs) if item else "" for item in chunk)
+
+
+def is_trained(folder: str | os.PathLike[str]) -> bool:
+    return Path(folder, _TASK).is_file()
+
+
+def save_trained(model: nn.Module, task: Task, folder: Path) -> None:
+    """The task's file comes last, so a folder that has it is complete."""
+    save(model, folder)
+    if task.tokenizer is not None:
+        write_text(folder / _TOKENIZER, task.tokenizer.to_str())
+    described = {"settings": asdict(task.settings), "labels": task.labels, "spans": task.spans}
+    write_text(folder / _TASK, json.dumps({"version": _VERSION, **described}, indent=1))
+
+
+def load_trained(folder: str | os.PathLike[str]) -> Trained:
+    """The model in eval mode on the CPU, with its task."""
+    task = _read_task(Path(folder))
+    return Trained(load(folder, model=task.build_model()), task)
+
+
+def _read_task(folder: Path) -> Task:
+    path = folder / _TASK
+    try:
+        described = json.loads(path.read_bytes())
+        is_newer = described["version"] > _VERSION
+        if not is_newer:
+            settings = Settings(**described["settings"])
+            labels, spans = described["labels"], described["spans"]
+            path = folder / _TOKENIZER
+            tokenizer = None if settings.task == "image" else Tokenizer.from_buffer(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Copy the model's whole folder.") from error
+    except (ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{path} is damaged ({error}). Copy it again, or train the model again.") from error
+    if is_newer:
+        raise InputError(f"{path} was written by a newer tidnorm. Upgrade to open it.")
+    return TASKS[settings.task](settings, tokenizer, labels, spans)
