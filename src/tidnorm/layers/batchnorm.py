@@ -24,6 +24,7 @@ class _History:
     def __init__(self) -> None:
         self.last: eager.Call | None = None
         self.shared_prior: State | None = None
+        self.recomputed = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _History, ()
@@ -170,15 +171,13 @@ class BatchNorm(Norm):
         if not again:
             # With two forwards before one backward, the first to be undone moves the buffers before
             # checkpointing recomputes the other.
-            overlapping = history.last is not None and not history.last.finished
-            history.shared_prior = State(*map(torch.clone, state)) if overlapping else None
+            overlapping = history.last is not None and not (history.last.finished or history.recomputed)
+            history.last, history.shared_prior = call, State(*map(torch.clone, state)) if overlapping else None
             if torch.is_grad_enabled() and not y.requires_grad:  # No backward pass will come.
                 assert call.stats is not None
                 reference.update(call.stats, state, rule)
                 call.finished = True
-            history.last = call
-        elif history.last is not None:
-            history.last.finished = True  # Reentrant checkpointing runs the backward of this call instead.
+        history.recomputed = again
         return y
 
     def _run(
