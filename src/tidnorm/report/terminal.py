@@ -27,7 +27,8 @@ def _text(text: str, style: str = "") -> Text:
 
 
 def print_text(text: str, style: str = "") -> None:
-    Console().print(_text(text, style))
+    console = Console()
+    console.print(_text(text, style), soft_wrap=not console.is_terminal)
 
 
 def print_table(table: Table) -> None:

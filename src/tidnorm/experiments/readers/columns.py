@@ -53,6 +53,11 @@ def text_columns(table: Table, choice: str | None, label: int | None) -> list[in
     if not others or choice is not None:
         raise InputError(f"{table.path} needs one column for the text and another for the label.")
     wordiest = _wordiest(table, others)
+    if all(re.fullmatch(r"[\d.]*", value) for value in table.column(wordiest)):
+        raise InputError(
+            f"{table.path} has no text, only numbers in {table.describe([wordiest])}. "
+            "Add the text, or name its column with --text-column."
+        )
     if table.header:
         return [wordiest]
     return [
@@ -98,6 +103,8 @@ def take_unfamiliar_header(table: Table, label: int, notes: list[str]) -> None:
             and odd[-1] in single
         ):
             *title, header = table.rows[: len(odd)]
+            if not header.cells[label] or any(len(cell) > 40 or cell.count(" ") > 3 for cell in header.cells):
+                return  # An example with an odd label.
             if title:
                 notes.append(skipped_title(table.path, title))
             table.header, table.rows = header.cells, table.rows[len(odd) :]

@@ -20,6 +20,7 @@ TAGGING_SUFFIXES = (".conll", ".conllu", ".bio", ".iob", ".iob2", ".bioes", ".bm
 _WORD_NAMES = {"word", "words", "token", "tokens", "form", "char", "character", "text"}
 _TAG_NAMES = {"tag", "tags", "label", "labels", "ner", "nertag", "nertags", "pos", "upos", "entity"}
 _COMMENT = re.compile(r"#\s*[\w. -]+\s*[=:]|# new(doc|par)")
+_QUOTED = re.compile(r'"([^"]|"")+"')
 _SAMPLE_LINES = 5_000
 
 
@@ -43,6 +44,8 @@ def _rows(text: str, path: Path) -> Iterator[Row]:
         cells = line.split()
         if cells and len(cells) != width:  # A token may be, or hold, a space of some kind.
             cells = [cell for cell in line.rstrip().split("\t" if "\t" in line else " ") if cell]
+        if '"' in line and "\t" in line:  # Spreadsheets quote fields. A lone quote is a token.
+            cells = [cell[1:-1].replace('""', '"') if _QUOTED.fullmatch(cell) else cell for cell in cells]
         yield Row(number, cells)
 
 
@@ -94,8 +97,10 @@ def looks_tagged(head: str, path: Path) -> bool:
     if sum(len(cells[form.word]) <= 15 and " " not in cells[form.word] for cells in even) < 0.7 * len(filled):
         return False
     breaks = sum(any(row.cells) and not any(after.cells) for row, after in pairwise(rows))
-    few_tags = len({cells[form.tag] for cells in even}) <= len(even) / 4
-    return form.prefixed or (few_tags and max(3, len(even) / 200) <= breaks <= len(even) / 2)
+    tags = {cells[form.tag] for cells in even}
+    if form.prefixed:
+        return breaks > 1 or "O" in tags
+    return len(tags) <= len(even) / 4 and max(3, len(even) / 200) <= breaks <= len(even) / 2
 
 
 def read_tagged(

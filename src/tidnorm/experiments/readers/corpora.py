@@ -6,6 +6,7 @@ from pathlib import Path
 from tidnorm.errors import InputError
 from tidnorm.experiments.readers.columns import text_columns
 from tidnorm.experiments.readers.examples import Pair
+from tidnorm.experiments.readers.layout import into_english
 from tidnorm.experiments.readers.rows import TABLE_SUFFIXES
 from tidnorm.experiments.readers.tables import read_table
 from tidnorm.experiments.readers.text import read_text, some, squeeze, suffix_of
@@ -67,19 +68,28 @@ def read_pair_table(
 ) -> tuple[list[Pair], tuple[str, str]]:
     """Pairs from two columns of a table, and the names of those columns."""
     table = read_table(path, notes, [name for name in (source, target) if name])
-    if table.header is None and all(_LANGUAGE_NAME.fullmatch(cell) for cell in table.rows[0].cells):
+    names = [cell.lower() for cell in table.header or table.rows[0].cells]
+    languages = [name for name in names if _LANGUAGE_NAME.fullmatch(name) and name != "id"]
+    if table.header is None and len(languages) > 1:
         table.header = table.rows.pop(0).cells
-    if not table.rows or table.width < 2 or (table.width > 2 and not (source and target)):
-        raise InputError(
-            f"{path} needs rows of two columns, or --source and --target to choose two from more."
-        )
-    if source:
-        first = table.chosen(source, "--source")
-    else:
-        first = 1 - table.chosen(target, "--target") if target else (*table.named(["source", "src"]), 0)[0]
-    second = table.chosen(target, "--target") if target else 1 - first
-    names = (table.header[first], table.header[second]) if table.header else ("source", "target")
-    return _pairs([(line, cells[first], cells[second]) for line, cells in table.rows], path, notes), names
+    filled = [index for index in range(table.width) if any(table.column(index))] if table.rows else []
+    if len(filled) < 2:
+        raise InputError(f"{path} needs text in two columns: a sentence and its translation on each row.")
+    chosen = {
+        option: table.chosen(name, option)
+        for option, name in (("--source", source), ("--target", target))
+        if name
+    }
+    columns = table.named(into_english(languages)) if len(languages) > 1 else filled
+    free = [index for index in columns if index not in chosen.values()]
+    if len({*chosen.values(), *(free if len(chosen) < 2 else ())}) != 2:
+        raise InputError(f"{path} has {table.describe(filled)}. Choose two with --source and --target.")
+    first, second = (
+        chosen[option] if option in chosen else free.pop(0) for option in ("--source", "--target")
+    )
+    header = table.header or ["source" if index == first else "target" for index in range(table.width)]
+    rows = [(line, cells[first], cells[second]) for line, cells in table.rows]
+    return _pairs(rows, path, notes), (header[first], header[second])
 
 
 def _pairs(rows: list[tuple[int, str, str]], path: Path, notes: list[str]) -> list[Pair]:

@@ -32,6 +32,7 @@ def common_spellings(
         for group in groups.values()
         for label in group
     }
+    spelling = {label: re.sub(r"^(-?\d+)\.0+$", r"\1", common) for label, common in spelling.items()}
     if changed := [label for label in spelling if spelling[label] != label]:
         notes.append(f"Read {some(changed)} as {some(spelling[label] for label in changed)}.")
     return spelling

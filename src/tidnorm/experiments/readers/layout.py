@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Iterable
 from pathlib import Path
 
 from tidnorm.errors import InputError
@@ -64,6 +65,11 @@ def by_language(files: list[Path]) -> dict[str, Path]:
     return found if len(found) == len(files) and _FORMATS.isdisjoint(found) else {}
 
 
+def into_english(languages: Iterable[str]) -> list[str]:
+    """Source before target: English last, and otherwise by the alphabet."""
+    return sorted(languages, key=lambda name: (name == "en", name))
+
+
 def one_file_each(splits: dict[str, list[Path]], language: str | None) -> dict[str, Path]:
     chosen = {}
     for split, files in splits.items():
@@ -79,7 +85,7 @@ def one_file_each(splits: dict[str, list[Path]], language: str | None) -> dict[s
 def parallel_files(
     splits: dict[str, list[Path]], source: str | None, target: str | None
 ) -> tuple[dict[str, tuple[Path, Path]], tuple[str, str]]:
-    """Each split's source and target file, and their languages. Unless told, translate into English."""
+    """Each split's source and target file, and their languages."""
     first = next(iter(splits.values()))
     if len(splits) == len(first) == 1:  # Given one side, find the other.
         stem = _LANGUAGE.sub("", bare_name(first[0]))
@@ -89,7 +95,7 @@ def parallel_files(
         ]
         splits = {"train": first}
     given = [name.lower() for name in (source, target) if name]
-    free = sorted(set(by_language(first)) - set(given), key=lambda name: (name == "en", name))
+    free = into_english(set(by_language(first)) - set(given))
     if len(given) < 2 and len(given) + len(free) != 2:
         raise InputError(
             f"{first[0].parent}: cannot tell the two languages from {_names(first)}. Name "

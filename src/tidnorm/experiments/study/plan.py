@@ -4,7 +4,7 @@ import hashlib
 import json
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -16,8 +16,6 @@ from tidnorm.experiments.study.sources import Source, find_source, summarise
 from tidnorm.experiments.study.spec import READER_OPTIONS, Options, Spec
 
 MAX_RUNS = 100_000
-# These change where and how fast a run goes, not which run it is.
-_INCIDENTAL = ("preset", "device", "cuda_graphs", "save_model", "checkpoint_seconds")
 
 
 @dataclass(frozen=True)
@@ -117,7 +115,7 @@ class Planner:
         if refused := [name for name in ("task", "save_model") if options.get(name)]:
             raise InputError(f"{refused[0]} cannot be set here. Use `tidnorm compare` for such a run.")
         settings = settings_for(summary["task"], **options | {"save_model": False})
-        identity = {name: value for name, value in asdict(settings).items() if name not in _INCIDENTAL}
+        identity = settings.identity
         digest = hashlib.sha256(
             json.dumps([summary["digest"], identity], sort_keys=True).encode()
         ).hexdigest()
