@@ -1,0 +1,84 @@
+"""A user's batch, made ready to be run many times."""
+
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from tidnorm.batches import Batch, arguments, device_of
+from tidnorm.diagnostics.padding import Masks, find_masks
+from tidnorm.errors import InputError, MaskError
+
+MaskFn = Callable[[Any], Tensor]
+
+# Names in `Case.masks` for those that come from no argument.
+GIVEN_MASK = "mask_fn"
+LAYER_MASK = "the last norm's mask"
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    batch: Batch  # As the user's functions get it: whole, and on the model's device.
+    inputs: dict[str, Any]  # What the model takes, by name, the positional arguments first.
+    positional: int
+    masks: Masks
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {name: value for name, value in self.inputs.items() if isinstance(value, Tensor)}
+
+
+def read_cases(model: nn.Module, batches: Iterable[Batch], mask_fn: MaskFn | None = None) -> Iterator[Case]:
+    if isinstance(batches, Tensor | Mapping | str) or not hasattr(batches, "__iter__"):
+        raise InputError(
+            f"`batches` must be an iterable of batches, not a {type(batches).__name__}. "
+            "To use a single batch, pass [batch]."
+        )
+    device, pad_ids = device_of(model), _pad_ids(model)
+    signature = inspect.getfullargspec(inspect.unwrap(model.forward))
+    names = [name for name in signature.args if name != "self"]
+    encoder_decoder = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
+    for batch in batches:
+        args, kwargs = arguments(batch, device)
+        inputs = {names[i] if i < len(names) else f"argument {i}": value for i, value in enumerate(args)}
+        inputs |= kwargs
+        tensors = {
+            "decoder_labels" if name == "labels" and encoder_decoder else name: value
+            for name, value in inputs.items()
+            if isinstance(value, Tensor)
+        }
+        if any(leaf.device != device for leaf in tree_leaves(_plain(batch)) if isinstance(leaf, Tensor)):
+            batch = args[0] if isinstance(batch, Tensor) else kwargs or args
+        masks = find_masks(tensors, pad_ids)
+        if mask_fn is not None:
+            masks = {GIVEN_MASK: _checked(mask_fn(batch), device)} | masks
+
+        # What the model has no parameter for, such as a DataLoader's labels, is for `loss_fn` alone.
+        positional = len(args) if signature.varargs else min(len(args), len(names))
+        taken = list(inputs)[:positional]
+        taken += [key for key in kwargs if signature.varkw or key in names or key in signature.kwonlyargs]
+        if inputs and not taken:
+            raise InputError(f"The batch holds {', '.join(inputs)}, but the model takes {', '.join(names)}.")
+        yield Case(batch, {name: inputs[name] for name in taken}, positional, masks)
+
+
+def _plain(batch: Batch) -> Any:
+    return dict(batch) if isinstance(batch, Mapping) else batch
+
+
+def _pad_ids(model: nn.Module) -> list[int]:
+    ids = [module.padding_idx for module in model.modules() if isinstance(module, nn.Embedding)]
+    ids.append(getattr(getattr(model, "config", None), "pad_token_id", None))
+    return [pad_id for pad_id in dict.fromkeys(ids) if isinstance(pad_id, int)]
+
+
+def _checked(mask: object, device: torch.device | None) -> Tensor:
+    if not isinstance(mask, Tensor) or mask.ndim != 2 or mask.dtype != torch.bool:
+        got = f"{mask.dtype} {tuple(mask.shape)}" if isinstance(mask, Tensor) else type(mask).__name__
+        raise MaskError(
+            f"mask_fn must return a boolean (batch, time) tensor, True on real tokens, not {got}."
+        )
+    return mask.to(device)

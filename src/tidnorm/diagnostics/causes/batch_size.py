@@ -1,0 +1,71 @@
+"""Batches too small: how much of the gap is sampling noise, and how TID falls as batches grow."""
+
+from statistics import fmean, median
+from typing import NamedTuple
+
+from tidnorm.diagnostics import thresholds
+from tidnorm.diagnostics.causes.lab import Key, Lab, finding
+from tidnorm.diagnostics.causes.scatter import Scatter, in_parts, split_statistics
+from tidnorm.diagnostics.diagnosis import BatchSize, Finding
+from tidnorm.diagnostics.statistics import Statistics, average, discrepancy
+from tidnorm.diagnostics.visits import Visit
+
+
+def check_batch_size(lab: Lab, scatter: Scatter) -> Finding:
+    noise = scatter.total if scatter.noise is None else scatter.noise
+    if noise is None:
+        return finding("small_batch", None, "It takes two batches, or two samples in one.")
+    tids = {key: float(scatter.noise_tid(key)[0]) for key in scatter.records}
+    worst = max(tids, key=tids.__getitem__)
+    records = scatter.records[worst].values()
+    samples, count = median(record.samples for record in records), fmean(record.count for record in records)
+    limit = thresholds.SMALL_BATCH_TID / (2 if samples <= thresholds.FEW_SAMPLES else 1)
+    found = (
+        (tids[worst] >= limit and lab.matters(noise, thresholds.GAP))
+        or min(noise, lab.gap) >= thresholds.SMALL_BATCH_GAP
+        or (lab.costly and lab.matters(noise, thresholds.GAP) and 2 * noise**2 >= lab.gap**2)
+    )
+    return finding(
+        "small_batch",
+        found,
+        f"Sampling noise alone moves the output by {noise:.1%}. It gives {worst[0].name or 'the norm'} a mean "
+        f"TID of {tids[worst]:.1%}, where its {count:,.0f} tokens would give {count**-0.5:.1%} if independent.",
+        noise,
+    )
+
+
+def tid_by_batch_size(lab: Lab) -> list[BatchSize]:
+    """Smaller batches are run as such. Larger ones are pooled from the statistics of those given."""
+    whole = _pieces(lab, 1)
+    samples = min(fmean(piece.samples for piece in pieces) for pieces in whole.values())
+    points = [_point(_pieces(lab, parts), samples / parts, 1) for parts in (8, 4, 2) if parts <= samples]
+    return points + [
+        _point(whole, samples * pooled, pooled) for pooled in (1, 2, 4) if pooled <= len(lab.cases)
+    ]
+
+
+class _Pieces(NamedTuple):
+    """One batch at one norm, split into parts."""
+
+    statistics: Statistics
+    tokens_each: float
+    samples: int
+
+
+def _pieces(lab: Lab, parts: int) -> dict[Key, list[_Pieces]]:
+    def read(visit: Visit) -> _Pieces:
+        statistics = split_statistics(visit, visit.mask, parts)
+        return _Pieces(statistics, visit.count / len(statistics.mean), visit.x.shape[visit.sample_axis])
+
+    return {key: list(by_case.values()) for key, by_case in lab.collect(in_parts(parts), read).items()}
+
+
+def _point(by_key: dict[Key, list[_Pieces]], samples: float, pooled: int) -> BatchSize:
+    tids, floors = [], []
+    for (site, _), batches in by_key.items():
+        for start in range(0, max(1, len(batches) - pooled + 1), pooled):
+            group = batches[start : start + pooled]
+            statistics = average([pieces.statistics for pieces in group])
+            tids.append(float(discrepancy(statistics, site.running, site.module.eps)[:, 0].mean()))
+            floors.append(sum(pieces.tokens_each for pieces in group) ** -0.5)
+    return BatchSize(samples=samples, mean_tid=fmean(tids), floor=fmean(floors))

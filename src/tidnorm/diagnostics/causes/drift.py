@@ -1,0 +1,183 @@
+"""Running statistics that do not fit the data: because they are stale, or because the data is other data."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import replace
+from itertools import islice
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tidnorm.diagnostics import thresholds
+from tidnorm.diagnostics.cases import Case
+from tidnorm.diagnostics.causes import input_search
+from tidnorm.diagnostics.causes.lab import Key, Lab, finding, fixed
+from tidnorm.diagnostics.causes.scatter import Scatter, measure_scatter
+from tidnorm.diagnostics.diagnosis import Finding
+from tidnorm.diagnostics.measure import SAMPLE_SIZE
+from tidnorm.diagnostics.sites import Site
+from tidnorm.diagnostics.statistics import Statistics, average, discrepancy
+from tidnorm.errors import InputError
+
+_INITIAL_SHARE = 0.1  # Of its starting values that a running average may still hold.
+_MAYBE_STALE = "The running statistics may be stale"
+_MAYBE_SHIFT = "The data may be unlike the training data"
+
+
+class _Verdict(NamedTuple):
+    stale: bool
+    shift: bool
+    reason: str
+
+
+def check_drift(lab: Lab, scatter: Scatter, train_cases: Iterable[Case] | None) -> list[Finding]:
+    effect, drifted = _distance(lab, scatter, _running(scatter))
+    evidence = f"Re-estimating the running statistics on these batches moves the eval output by {effect:.1%}."
+    if not drifted:
+        evidence += " That is small, or within what their scatter explains."
+        return [finding(name, False, evidence, effect) for name in ("stale", "shift")]
+    if train_cases is None:
+        stale, shift, reason = _judge(lab, scatter)
+    else:
+        stale, shift, reason = _compare_with_training(lab, scatter, train_cases)
+    findings = [
+        finding(name, found, f"{evidence} {reason}" if found else reason, effect if found else None)
+        for name, found in (("stale", stale), ("shift", shift))
+    ]
+    if stale and shift and train_cases is None:
+        return [
+            replace(findings[0], title=_MAYBE_STALE),
+            replace(findings[1], title=_MAYBE_SHIFT, evidence=reason),
+        ]
+    return findings
+
+
+def check_sharing(lab: Lab, scatter: Scatter) -> list[Finding]:
+    shared = [site for site, turn in scatter.settled if turn == 1]
+    if not shared:
+        return []
+    pooled = {
+        (site, turn): average([value for (other, _), value in scatter.settled.items() if other is site])
+        for site, turn in scatter.settled
+    }
+    (effect,) = lab.distances(fixed(scatter.settled), fixed(pooled))
+    evidence = (
+        f"{shared[0].name} is called more than once in a pass. Separate running statistics for each call "
+        f"would move the eval output by {effect:.1%}."
+    )
+    return [finding("shared", lab.matters(effect, thresholds.COMPOSITION), evidence, effect)]
+
+
+def _re_estimated(scatter: Scatter) -> dict[Key, Statistics]:
+    """What each layer's own running averages would settle on. Stock layers apply Bessel's correction."""
+    seen: dict[Site, list[Statistics]] = {}
+    for (site, _), by_case in scatter.records.items():
+        for record in by_case.values():
+            bessel = record.count / max(1, record.count - 1) if site.stock else 1
+            seen.setdefault(site, []).append(
+                Statistics(record.statistics.mean, record.statistics.var * bessel)
+            )
+    return {key: average(seen[key[0]]) for key in scatter.records}
+
+
+def _distance(lab: Lab, scatter: Scatter, other: dict[Key, Statistics]) -> tuple[float, bool]:
+    """How far `other` moves the eval output from the re-estimated statistics, and whether that stands out."""
+    fresh = _re_estimated(scatter)
+    (effect,) = lab.distances(fixed(fresh), fixed(other))
+    # An output with few dimensions gives rough estimates, so the channels of some layer must agree.
+    confirmed = any(
+        _offset(key, other[key], fresh[key]) > _chance_offset(lab, scatter, key)
+        for key in fresh
+        if key in other
+    )
+    above_noise = confirmed and effect > _chance(lab) * max(scatter.total or 0, scatter.noise or 0)
+    return effect, above_noise and lab.matters(effect, thresholds.DRIFT)
+
+
+def _chance(lab: Lab) -> float:
+    """How far apart two averages can be, in units of one batch's scatter.
+
+    Each is only an estimate: from these batches, or from as many as the momentum remembers.
+    """
+    momentum = max(site.module.momentum or 0 for site in lab.sites if site.has_tid)
+    return thresholds.DRIFT_OVER_NOISE * math.sqrt(1 / len(lab.cases) + momentum / (2 - momentum))
+
+
+def _chance_offset(lab: Lab, scatter: Scatter, key: Key) -> float:
+    return _chance(lab) * max(float(scatter.total_tid(key).norm()), float(scatter.noise_tid(key).norm()))
+
+
+def _offset(key: Key, statistics: Statistics, reference: Statistics) -> float:
+    return float(discrepancy(statistics, reference, key[0].module.eps).norm())
+
+
+def _running(scatter: Scatter) -> dict[Key, Statistics]:
+    return {key: key[0].running for key in scatter.records}
+
+
+def _compare_with_training(lab: Lab, scatter: Scatter, train_cases: Iterable[Case]) -> _Verdict:
+    cases = list(islice(train_cases, SAMPLE_SIZE))
+    if not cases:
+        raise InputError("train_batches is empty. Pass some batches of the training data, or leave it out.")
+    training = replace(lab, cases=cases)
+    reference = measure_scatter(training, skip_padding=False)
+    effect, stale = _distance(training, reference, _running(reference))
+    apart, differs = _distance(lab, scatter, _re_estimated(reference))
+    reason = f"Re-estimating on the training batches moves it by {effect:.1%}, and the two estimates are {apart:.1%} apart."
+    return _Verdict(stale, differs or not stale, reason)
+
+
+def _judge(lab: Lab, scatter: Scatter) -> _Verdict:
+    """Tell the two apart without the training data. Both are named if nothing decides."""
+    fresh = _re_estimated(scatter)
+    off = {key: _offset(key, fresh[key], key[0].running) for key in fresh}
+    entry, worst = next(iter(off)), max(off, key=off.__getitem__)
+    name = worst[0].name or "The norm"
+    if _holds_initial_values(worst[0]):
+        updates = int(worst[0].module.num_batches_tracked)
+        return _Verdict(
+            True, False, f"{name} has had {updates} updates, too few to forget its initial values."
+        )
+    if off[entry] < min(_chance_offset(lab, scatter, entry), thresholds.ENTRY_SHARE * off[worst]):
+        reason = f"The data fits the first norm to within noise, but {name} is off by {off[worst]:.1%}."
+        return _Verdict(True, False, reason)
+
+    case = max(lab.cases, key=lambda case: sum(tensor.numel() for tensor in case.tensors().values()))
+    before = input_search.offsets(lab, case)
+
+    def left(after: Tensor | None) -> Tensor:
+        """The share of each layer's offset that remains."""
+        if after is None or after.shape != before.shape:
+            return torch.tensor(math.nan)
+        return after / before.clamp(min=thresholds.FITTING_OFFSET / thresholds.DATA_RESIDUE)
+
+    tokens = input_search.with_random_tokens(lab, case)
+    if tokens is not None and tokens.sum() < thresholds.TOKEN_RESIDUE * before.sum():
+        return _Verdict(
+            False, True, "Tokens drawn evenly from the vocabulary fit the running statistics better."
+        )
+    # A single layer can be fitted by its input, whichever is at fault.
+    rescaled = input_search.search(lab, case, free=False) if len(off) > 1 else None
+    if rescaled is not None and (
+        left(rescaled).max() < thresholds.DATA_RESIDUE
+        or rescaled.sum() < thresholds.TOTAL_RESIDUE * before.sum()
+    ):
+        removed = float(1 - rescaled.sum() / before.sum())
+        return _Verdict(
+            False, True, f"A scale and a shift of the inputs remove {removed:.0%} of the mismatch."
+        )
+    if (residue := float(left(input_search.search(lab, case, free=True)).mean())) > thresholds.STALE_RESIDUE:
+        return _Verdict(
+            True, False, f"The best inputs that a search finds leave {residue:.0%} of the mismatch."
+        )
+    return _Verdict(True, True, "These batches cannot tell stale statistics from unfamiliar data.")
+
+
+def _holds_initial_values(site: Site) -> bool:
+    layer = site.module
+    updates = int(layer.num_batches_tracked)
+    if not updates:  # Statistics loaded from elsewhere may come without a count.
+        return bool((layer.running_mean == 0).all() and (layer.running_var == 1).all())
+    # Our layers, and stock ones without a momentum, start from the first batch.
+    return bool(site.stock and layer.momentum and (1 - layer.momentum) ** updates > _INITIAL_SHARE)

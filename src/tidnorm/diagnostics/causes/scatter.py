@@ -1,0 +1,106 @@
+"""How far batch statistics scatter around their average, and how much of that is sampling noise."""
+
+import math
+from dataclasses import dataclass
+from statistics import fmean
+
+import torch
+from torch import Tensor
+
+from tidnorm.diagnostics.cases import Case
+from tidnorm.diagnostics.causes.lab import Key, Lab, fixed, using
+from tidnorm.diagnostics.statistics import Statistics, average, discrepancy, stack
+from tidnorm.diagnostics.visits import Rule, Visit, statistics_of
+
+
+@dataclass(frozen=True)
+class Record:
+    """One call of one norm on one batch."""
+
+    statistics: Statistics
+    count: int
+    samples: int
+    length: float | None  # Real tokens per sample, if the norm's input has a time axis.
+    noise: Tensor | None  # Both TIDs between the batch and its halves, if it can be halved.
+
+
+@dataclass(frozen=True)
+class Scatter:
+    rule: Rule
+    records: dict[Key, dict[Case, Record]]
+    settled: dict[Key, Statistics]  # Averaged over the batches.
+    total: float | None  # The gap that would remain with `settled` as running statistics. Needs two batches.
+    noise: float | None  # The gap from sampling alone. Needs two samples in a batch.
+
+    def total_tid(self, key: Key) -> Tensor:
+        """Like `total`, in one layer's mean TID and variance TID. With one batch it is zero."""
+        batches = stack([record.statistics for record in self.records[key].values()])
+        count = len(batches.mean)
+        tid = discrepancy(batches, self.settled[key], key[0].module.eps).mean(0)
+        return tid * math.sqrt(count / max(1, count - 1))
+
+    def noise_tid(self, key: Key) -> Tensor:
+        """Like `noise`. With one sample in a batch, all that tells two batches apart is the sample."""
+        tids = [record.noise for record in self.records[key].values() if record.noise is not None]
+        return torch.stack(tids).mean(0) if tids and self.noise is not None else self.total_tid(key)
+
+
+def measure_scatter(lab: Lab, skip_padding: bool) -> Scatter:
+    """Halving a batch doubles the sampling variance and keeps its make-up. The halves' outputs therefore
+    differ from the whole batch's by just the whole batch's own sampling noise."""
+
+    def mask_of(visit: Visit) -> Tensor | None:
+        return visit.real if skip_padding else visit.mask
+
+    def whole(visit: Visit) -> Statistics:
+        return statistics_of(visit.x, visit.real) if skip_padding else visit.statistics
+
+    def record(visit: Visit) -> Record:
+        statistics, samples = whole(visit), visit.x.shape[visit.sample_axis]
+        halves = split_statistics(visit, mask_of(visit), 2)
+        noise = discrepancy(halves, statistics, visit.site.module.eps).mean(0)
+        tokens = visit.count if visit.real is None else int(visit.real.sum())
+        length = tokens / samples if visit.x.ndim > 2 else None
+        return Record(statistics, visit.count, samples, length, noise if samples > 1 else None)
+
+    rule = using(whole)
+    records = lab.collect(rule, record)
+    settled = {key: average([r.statistics for r in by_case.values()]) for key, by_case in records.items()}
+    total, noise = lab.distances(rule, fixed(settled), in_parts(2, skip_padding))
+    batches = len(lab.cases)
+    halved = fmean(r.samples > 1 for by_case in records.values() for r in by_case.values())
+    return Scatter(
+        rule,
+        records,
+        settled,
+        # Each batch has drawn the average toward itself.
+        total * math.sqrt(batches / (batches - 1)) if batches > 1 else None,
+        noise if halved > 0.5 else None,
+    )
+
+
+def split_statistics(visit: Visit, mask: Tensor | None, parts: int) -> Statistics:
+    """The statistics of each of up to `parts` runs of samples, stacked."""
+    axis = visit.sample_axis
+    parts = min(parts, visit.x.shape[axis])
+    masks = [None] * parts if mask is None else mask.tensor_split(parts, axis)
+    return stack(
+        [
+            statistics_of(x, real) if real is None or real.any() else visit.statistics
+            for x, real in zip(visit.x.tensor_split(parts, axis), masks, strict=True)
+        ]
+    )
+
+
+def in_parts(parts: int, skip_padding: bool = False) -> Rule:
+    """The rule under which the model behaves as if the batch were fed in that many pieces."""
+
+    def per_sample(visit: Visit) -> Statistics:
+        mean, var = split_statistics(visit, visit.real if skip_padding else visit.mask, parts)
+        pieces = torch.arange(visit.x.shape[visit.sample_axis]).tensor_split(len(mean))
+        owner = torch.cat([torch.full_like(piece, index) for index, piece in enumerate(pieces)])
+        shape = [1] * (visit.x.ndim - 1) + [mean.shape[1]]
+        shape[visit.sample_axis] = len(owner)
+        return Statistics(mean[owner].view(shape), var[owner].view(shape))
+
+    return using(per_sample)

@@ -1,0 +1,106 @@
+"""The two passes over all batches that give TID, the gap and both losses."""
+
+import math
+import random
+from collections import defaultdict
+from collections.abc import Iterable
+from statistics import fmean, stdev
+
+import torch
+from torch import Tensor
+
+from tidnorm.diagnostics import thresholds
+from tidnorm.diagnostics.cases import LAYER_MASK, Case
+from tidnorm.diagnostics.outputs import Distance, LossFn, Outputs, loss_of
+from tidnorm.diagnostics.probe import Observer, Probe
+from tidnorm.diagnostics.sites import Site
+from tidnorm.diagnostics.statistics import TID, Statistics, discrepancy, stack
+from tidnorm.diagnostics.visits import Visit, as_in_eval, as_in_training
+from tidnorm.errors import InputError
+
+SAMPLE_SIZE = 12  # Batches kept for the experiments.
+_BACKLOG = 64  # Calls of a layer that are turned into TID at once.
+
+
+class Measurement:
+    """Streams the batches once. Only a random sample of them is kept."""
+
+    def __init__(self, probe: Probe, outputs: Outputs, loss_fn: LossFn | None) -> None:
+        self._probe, self._outputs, self._loss_fn = probe, outputs, loss_fn
+        self.gap = Distance()
+        self.losses: list[tuple[float, float]] = []  # In eval mode, and on batch statistics.
+        self.sample: list[Case] = []
+        self.batches = self.skipped = 0
+        self.calls: dict[Site, int] = {}  # In the order of the first call.
+        self._backlog: defaultdict[Site, list[Statistics]] = defaultdict(list)
+        self._tid_sums: defaultdict[Site, Tensor] = defaultdict(lambda: torch.zeros(2, dtype=torch.float64))
+        self._random = random.Random(0)
+
+    def run(self, cases: Iterable[Case], observe: Observer | None) -> None:
+        for case in cases:
+            self._add(case, observe)
+        if not self.batches:
+            raise InputError(
+                "Every batch gives some norm fewer than two values per channel, too few for batch statistics. "
+                "Pass batches of the size used in training."
+                if self.skipped
+                else "There are no batches to diagnose. A generator that has been used is empty."
+            )
+
+    def tid(self, site: Site) -> TID | None:
+        if not (site.has_tid and site in self.calls):
+            return None
+        self._clear_backlog(site)
+        return TID(*(self._tid_sums[site] / self.calls[site]).tolist())
+
+    @property
+    def costly(self) -> bool:
+        """Whether the loss is clearly worse in eval mode."""
+        excess = [evaluated - trained for evaluated, trained in self.losses]
+        if len(excess) < 2 or not all(map(math.isfinite, excess)):
+            return False
+        margin = thresholds.LOSS * abs(fmean(trained for _, trained in self.losses))
+        return fmean(excess) > max(margin, 2 * stdev(excess) / math.sqrt(len(excess)))
+
+    def _add(self, case: Case, observe: Observer | None) -> None:
+        seen: list[tuple[Site, Statistics | None, int]] = []
+
+        def note(visit: Visit) -> None:
+            site, mask = visit.site, visit.mask
+            if mask is not None and mask.ndim == 2:
+                case.masks[LAYER_MASK] = mask.T if visit.sample_axis else mask
+            seen.append((site, visit.statistics if site.has_tid and visit.count else None, visit.count))
+            if observe is not None:
+                observe(visit)
+
+        trained = self._probe.run(case, as_in_training, note)
+        if any(site.live and (count == 1 if site.stock else count == 0) for site, _, count in seen):
+            self.skipped += 1  # Training could not have used it either.
+            return
+        for site, statistics, count in seen:
+            if count:
+                self.calls[site] = self.calls.get(site, 0) + 1
+            if statistics is not None:
+                self._backlog[site].append(statistics)
+                if len(self._backlog[site]) == _BACKLOG:
+                    self._clear_backlog(site)
+        live = any(site.live for site, _, _ in seen)
+        evaluated = self._probe.run(case, as_in_eval) if live else trained
+        if live:
+            self.gap.add(self._outputs.read(trained, case), self._outputs.read(evaluated, case))
+        losses = loss_of(evaluated, case, self._loss_fn), loss_of(trained, case, self._loss_fn)
+        if losses[0] is not None and losses[1] is not None:
+            self.losses.append((losses[0], losses[1]))
+        self._keep(case)
+
+    def _keep(self, case: Case) -> None:
+        """Reservoir sampling, because the first batches of sorted data are not typical."""
+        self.batches += 1
+        if len(self.sample) < SAMPLE_SIZE:
+            self.sample.append(case)
+        elif (slot := self._random.randrange(self.batches)) < SAMPLE_SIZE:
+            self.sample[slot] = case
+
+    def _clear_backlog(self, site: Site) -> None:
+        if backlog := self._backlog.pop(site, None):
+            self._tid_sums[site] += discrepancy(stack(backlog), site.running, site.module.eps).sum(0).cpu()

@@ -1,0 +1,74 @@
+"""One view of every kind of norm that the diagnosis can look at."""
+
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.parallel import DistributedDataParallel
+
+from tidnorm.diagnostics.statistics import Statistics, widened
+from tidnorm.errors import InputError
+from tidnorm.layers import BatchNorm, DynamicTanh
+from tidnorm.layers.quadratic import QuadraticNorm
+from tidnorm.layers.recognise import recognise
+
+
+@dataclass(frozen=True, eq=False)
+class Site:
+    """A norm and its place in the model."""
+
+    name: str
+    module: Any
+    live: bool  # It works differently in training and in eval mode.
+
+    @property
+    def stock(self) -> bool:
+        return isinstance(self.module, _BatchNorm)
+
+    @property
+    def has_tid(self) -> bool:
+        """PowerNorm and MABN keep no mean, so they have a gap but no TID."""
+        return self.live and isinstance(self.module, BatchNorm | _BatchNorm)
+
+    @property
+    def running(self) -> Statistics:
+        return Statistics(widened(self.module.running_mean), widened(self.module.running_var))
+
+
+def tracks_statistics(module: nn.Module) -> bool:
+    """Whether the module is a norm that trains on batch statistics and keeps running ones."""
+    if isinstance(module, _BatchNorm):
+        return module.running_mean is not None
+    return isinstance(module, BatchNorm | QuadraticNorm)
+
+
+def batch_norm_sites(model: nn.Module) -> list[Site]:
+    return [
+        Site(name, module, live=not (isinstance(module, BatchNorm) and module.frozen))
+        for name, module in model.named_modules()
+        if tracks_statistics(module)
+    ]
+
+
+def token_norm_sites(model: nn.Module) -> list[Site]:
+    """LayerNorm, RMSNorm and their like. They have no gap, but their inputs have a conditioning."""
+    return [
+        Site(name, module, live=False)
+        for name, module in model.named_modules()
+        if not tracks_statistics(module) and (isinstance(module, DynamicTanh) or recognise(module))
+    ]
+
+
+def unwrap(model: nn.Module) -> nn.Module:
+    """The model inside DDP and `torch.compile`, which would communicate, rename layers and skip hooks."""
+    if not isinstance(model, nn.Module):
+        raise InputError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
+    # Importing the compiler takes seconds, and nothing is compiled unless it is loaded.
+    compiler = sys.modules.get("torch._dynamo")
+    if compiler is not None and isinstance(model, compiler.OptimizedModule):
+        return unwrap(model._orig_mod)
+    if isinstance(model, DistributedDataParallel | nn.DataParallel):
+        return unwrap(model.module)
+    return model
