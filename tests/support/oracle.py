@@ -100,4 +100,5 @@ def error(actual, expected):
 
 def assert_same(actual, expected, tolerance=1e-5):
     errors = {name: error(actual[name], value) for name, value in expected.items()}
-    assert all(value <= tolerance for value in errors.values()), errors
+    wrong = {name: value for name, value in errors.items() if not value <= tolerance}
+    assert not wrong, wrong

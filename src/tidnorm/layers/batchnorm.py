@@ -172,7 +172,10 @@ class BatchNorm(Norm):
             # With two forwards before one backward, the first to be undone moves the buffers before
             # checkpointing recomputes the other.
             overlapping = history.last is not None and not (history.last.finished or history.recomputed)
-            history.last, history.shared_prior = call, State(*map(torch.clone, state)) if overlapping else None
+            history.last, history.shared_prior = (
+                call,
+                State(*map(torch.clone, state)) if overlapping else None,
+            )
             if torch.is_grad_enabled() and not y.requires_grad:  # No backward pass will come.
                 assert call.stats is not None
                 reference.update(call.stats, state, rule)

@@ -1,0 +1,1 @@
+from support.backends import device  # noqa: F401
