@@ -3,10 +3,10 @@ import io
 from html.parser import HTMLParser
 
 import pytest
-from support.made_up_runs import made_up_results, made_up_runs
+from support.made_up_runs import made_up_results, made_up_run, made_up_runs
 
 from tidnorm.report.comparison import write_report
-from tidnorm.report.conclusion import Comparison, conclude
+from tidnorm.report.conclusion import comparisons, conclude
 from tidnorm.report.curves import loss_plots
 from tidnorm.report.table import Table, csv_text
 from tidnorm.report.terminal import print_results
@@ -16,7 +16,7 @@ MARKUP = "<script>[red]$x^$\x1b[2J体"
 
 def conclusion(**scores):
     runs = [run for norm, values in scores.items() for run in made_up_runs(norm, values)]
-    return conclude(Comparison(made_up_results(runs)))
+    return conclude(*comparisons(made_up_results(runs)))
 
 
 @pytest.mark.parametrize(
@@ -46,7 +46,16 @@ def test_the_headline_follows_the_scores(scores, headline):
 )
 def test_running_statistics_are_blamed_only_when_they_are_the_cause(on_batches, reading):
     runs = made_up_runs("ln", [70]) + made_up_runs("bn", [60], score_batch_stats=on_batches)
-    assert reading in conclude(Comparison(made_up_results(runs))).findings[1]
+    assert reading in conclude(*comparisons(made_up_results(runs))).findings[1]
+
+
+def test_placements_are_judged_apart(tmp_path):
+    scores = {("ln", "post"): 70, ("bn", "post"): 60, ("ln", "pre"): 60, ("bn", "pre"): 70}
+    runs = [made_up_run(norm, score, placement=placement) for (norm, placement), score in scores.items()]
+    write_report(made_up_results(runs), tmp_path / "report.html")
+    page = (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert "Post-Norm</em> Plain BN falls behind LayerNorm." in page
+    assert "Pre-Norm</em> Plain BN beats LayerNorm." in page
 
 
 def test_weak_evidence_is_called_weak():

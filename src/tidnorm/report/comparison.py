@@ -5,49 +5,59 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from tidnorm.report.conclusion import Comparison, conclude
+from tidnorm.report.conclusion import Comparison, comparisons, conclude
 from tidnorm.report.curves import layer_plots, loss_plots, tid_plots
 from tidnorm.report.page import write_page
 from tidnorm.report.plots import NORM_COLORS
 from tidnorm.report.scores import RULE, Run, diverged, estimate_of, mean_of
 from tidnorm.report.table import Cell, Table
-from tidnorm.report.text import MISSING, NORM_TITLES, PLACEMENT_TITLES, TASK_TITLES, count, number, percent
+from tidnorm.report.text import (
+    MISSING,
+    NORM_TITLES,
+    PLACEMENT_TITLES,
+    TASK_TITLES,
+    count,
+    listing,
+    number,
+    percent,
+)
 
 MOST_SAMPLES = 5
 _VERDICT_WORDS = {"win": "better", "tie": "tie", "loss": "worse"}
 
 
 def write_report(results: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
-    comparison = Comparison(results)
     write_page(
         "comparison.html",
         path,
-        data=comparison.data,
-        description=describe(comparison),
-        conclusion=conclude(comparison),
-        figures=[_figure(comparison, norm) for norm in comparison.by_norm],
-        table=summary_table(comparison),
+        data=results["data"],
+        description=describe(results["data"], results["runs"]),
+        sections=[_section(comparison) for comparison in comparisons(results)],
         rule=RULE,
-        metric=comparison.metric,
-        baseline=mean_of(comparison.runs, comparison.metric.baseline_key),
-        loss_plots=loss_plots(comparison.by_norm),
-        tid_plots=tid_plots(comparison.by_norm) + layer_plots(comparison.by_norm),
-        samples=_samples(comparison),
-        runs=_runs_table(comparison),
-        settings=_settings_table(comparison.runs),
+        settings=_settings_table(results["runs"]),
     )
 
 
-def describe(comparison: Comparison) -> str:
-    first = comparison.runs[0]
-    parts = [
-        comparison.data["name"],
-        TASK_TITLES[comparison.data["task"]],
-        PLACEMENT_TITLES[first["placement"]],
-    ]
-    seeds = len({run["seed"] for run in comparison.runs})
+def _section(comparison: Comparison) -> dict[str, Any]:
+    return {
+        "placement": PLACEMENT_TITLES[comparison.runs[0]["placement"]],
+        "conclusion": conclude(comparison),
+        "figures": [_figure(comparison, norm) for norm in comparison.by_norm],
+        "table": summary_table(comparison),
+        "metric": comparison.metric,
+        "baseline": mean_of(comparison.runs, comparison.metric.baseline_key),
+        "runs": _runs_table(comparison),
+        "loss_plots": loss_plots(comparison.by_norm),
+        "tid_plots": tid_plots(comparison.by_norm) + layer_plots(comparison.by_norm),
+        "samples": _samples(comparison),
+    }
+
+
+def describe(data: Mapping[str, Any], runs: Sequence[Run]) -> str:
+    placements = listing(list(dict.fromkeys(PLACEMENT_TITLES[run["placement"]] for run in runs)))
+    steps, seeds = max(run["steps"] for run in runs), len({run["seed"] for run in runs})
     return " · ".join(
-        [*parts, count(max(run["steps"] for run in comparison.runs), "step"), count(seeds, "seed")]
+        [data["name"], TASK_TITLES[data["task"]], placements, count(steps, "step"), count(seeds, "seed")]
     )
 
 

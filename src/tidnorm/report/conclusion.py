@@ -21,12 +21,10 @@ _VERBS = {"win": ("beats", "beat"), "tie": ("matches", "match"), "loss": ("falls
 
 
 class Comparison:
-    """The runs of `results.json`, by norm."""
+    """The runs of one placement, by norm."""
 
-    def __init__(self, results: Mapping[str, Any]) -> None:
-        self.data: Mapping[str, Any] = results["data"]
-        self.runs: list[Run] = results["runs"]
-        self.complete: bool = results.get("complete", True)
+    def __init__(self, data: Mapping[str, Any], runs: list[Run]) -> None:
+        self.data, self.runs = data, runs
         by_norm = defaultdict(list)
         for run in self.runs:
             by_norm[run["norm"]].append(run)
@@ -41,6 +39,14 @@ class Comparison:
 
     def mean(self, norm: str, key: str | None = None) -> float | None:
         return mean_of(self.by_norm.get(norm, []), key or self.metric.key)
+
+
+def comparisons(results: Mapping[str, Any]) -> list[Comparison]:
+    """One for each placement in the contents of a `results.json`."""
+    by_placement = defaultdict(list)
+    for run in results["runs"]:
+        by_placement[run["placement"]].append(run)
+    return [Comparison(results["data"], runs) for runs in by_placement.values()]
 
 
 class Conclusion(NamedTuple):
@@ -149,8 +155,6 @@ def _discrepancy(comparison: Comparison) -> str:
 
 def _warnings(comparison: Comparison) -> list[str]:
     metric, warnings = comparison.metric, []
-    if not comparison.complete:
-        warnings.append(f"The comparison is not finished: this covers {count(len(comparison.runs), 'run')}.")
     for norm, runs in comparison.by_norm.items():
         if failed := sum(map(diverged, runs)):
             warnings.append(_sentence(f"{_name(norm)} diverged in {failed} of {count(len(runs), 'run')}"))

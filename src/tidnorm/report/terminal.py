@@ -10,7 +10,7 @@ from rich.table import Table as RichTable
 from rich.text import Text
 
 from tidnorm.report.comparison import describe, summary_table
-from tidnorm.report.conclusion import Comparison, conclude
+from tidnorm.report.conclusion import comparisons, conclude
 from tidnorm.report.table import Table
 from tidnorm.report.text import visible
 
@@ -55,13 +55,13 @@ def print_table(table: Table) -> None:
 
 
 def print_results(results: Mapping[str, Any]) -> None:
-    """Print a comparison's table, then its conclusion."""
-    comparison = Comparison(results)
-    conclusion = conclude(comparison)
-    print_text(f"\n{describe(comparison)}\n", "bold")
-    print_table(summary_table(comparison))
-    print_text(f"\n{conclusion.headline}", "bold")
-    for finding in conclusion.findings:
-        print_text(finding)
-    for warning in conclusion.warnings:
-        print_text(warning, "yellow")
+    """Print each placement's table, then its conclusion."""
+    for comparison in comparisons(results):
+        conclusion = conclude(comparison)
+        print_text(f"\n{describe(comparison.data, comparison.runs)}\n", "bold")
+        print_table(summary_table(comparison))
+        print_text(f"\n{conclusion.headline}", "bold")
+        for finding in conclusion.findings:
+            print_text(finding)
+        for warning in conclusion.warnings:
+            print_text(warning, "yellow")

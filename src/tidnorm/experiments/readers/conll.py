@@ -107,7 +107,7 @@ def read_tagged(
     files: dict[str, Path], notes: list[str], word_column: str | None, tag_column: str | None
 ) -> tuple[Splits, bool]:
     """The sentences of each split, and whether their tags mark spans."""
-    splits = {}
+    splits: Splits = {}
     for split, path in files.items():
         rows = _rows(read_text(path), path)
         head = list(islice(rows, _SAMPLE_LINES))

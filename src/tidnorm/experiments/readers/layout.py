@@ -49,8 +49,8 @@ def find_splits(path: Path, notes: list[str]) -> dict[str, list[Path]]:
             found[_split_of(entry)].append(entry)
     others = found.pop(None, [])
     if found:
-        if others := [entry.name for entry in others if entry.is_file()]:
-            notes.append(f"Did not read {some(others)}: not named train, valid or test.")
+        if unread := [entry for entry in others if entry.is_file()]:
+            notes.append(f"Did not read {_names(unread)}: not named train, valid or test.")
         return {split: found[split] for split in SPLITS if split in found}
     if not others:
         raise InputError(f"{path} holds no data. Put train, valid and test files in it.")

@@ -29,7 +29,7 @@ def run_studies(
     """Run the studies in order. Every file and dataset is checked before the first run."""
     index, shards = _parse_shard(shard)
     store, planner = Store(out), Planner(data)
-    specs = [read_spec(path, assignments) for path in files]
+    specs = [read_spec(path, assignments) for path in dict.fromkeys(files)]
     names = [spec.name for spec in specs]
     for name in names:
         if names.count(name) > 1:
@@ -54,7 +54,7 @@ def run_studies(
 def rebuild_reports(files: Sequence[Path], out: Path) -> None:
     """Write the tables and plots from the stored plans and runs, with no data and no training."""
     store = Store(out)
-    for path in files:
+    for path in dict.fromkeys(files):
         _report(path.stem, store.read_plan(path.stem), store)
 
 

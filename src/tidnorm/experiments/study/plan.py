@@ -114,7 +114,8 @@ class Planner:
         summary = self._summaries[source]
         if refused := [name for name in ("task", "save_model") if options.get(name)]:
             raise InputError(f"{refused[0]} cannot be set here. Use `tidnorm compare` for such a run.")
-        settings = settings_for(summary["task"], **options | {"save_model": False})
+        options["save_model"] = False
+        settings = settings_for(summary["task"], **options)
         identity = settings.identity
         digest = hashlib.sha256(
             json.dumps([summary["digest"], identity], sort_keys=True).encode()

@@ -31,6 +31,7 @@ def _serve(connection: Connection, threads: int) -> None:
     with suppress(EOFError, ConnectionError):
         while True:
             function, arguments = connection.recv()
+            reply: tuple[Any, str | None]
             try:
                 reply = function(*arguments), None
             except TidnormError as error:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tidnorm.errors import InputError
+from tidnorm.experiments.docstrings import docstring_dataset
 from tidnorm.experiments.readers import Dataset, read_dataset
 from tidnorm.experiments.study.spec import BUILT_IN_DATA, READER_OPTIONS, Options
 
@@ -19,9 +20,7 @@ class Source:
 
     def read(self, image_size: int = 32) -> Dataset:
         if self.path is None:
-            from tidnorm.experiments.docstrings import docstring_corpus
-
-            return docstring_corpus()
+            return docstring_dataset()
         return read_dataset(self.path, image_size=image_size, **dict(self.options))
 
 
