@@ -26,7 +26,7 @@ def trained_on(model, batches):
 
 
 def with_stale_layer():
-    model = settle(convnet(), images())
+    model = settle(convnet(), images(batches=24))
     jolt(model[6], 2.0)
     return model, images()
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
@@ -23,9 +24,7 @@ _REMEDIES = {
         "Stop the batch statistics from carrying the length: shuffle sequences across batches instead of "
         "sorting them, or {freeze}. Re-estimating the statistics will not help."
     ),
-    "position": (
-        "Expect a gap on any batch whose lengths differ from the training mix. To be independent of it, {freeze}."
-    ),
+    "position": ("Serve the lengths that you train on. To make training independent of the mix, {freeze}."),
     "order": "Shuffle the examples before batching, so that each batch is a fair sample, or {freeze}.",
     "small_batch": (
         "Use larger batches, or pool the statistics over ranks (sync=True, or SyncBatchNorm). Gradient "
@@ -69,14 +68,14 @@ def summary(sites: Sequence[Site], measured: Measurement, findings: Sequence[Fin
 
 
 def steps(
-    sites: Sequence[Site], measured: Measurement, findings: Sequence[Finding], tested: bool
+    model: nn.Module, sites: Sequence[Site], measured: Measurement, findings: Sequence[Finding], tested: bool
 ) -> list[str]:
     gap = measured.gap.value
     if not math.isfinite(gap):
         return [_non_finite(sites)]
     freeze = _FREEZE_STOCK if any(site.stock for site in sites) else _FREEZE_OURS
     causes = [finding.name for finding in findings if finding.found]
-    todo = [_REMEDIES[cause].format(freeze=freeze) for cause in causes]
+    todo = _bypassed(model) + [_REMEDIES[cause].format(freeze=freeze) for cause in causes]
     if "stale" in causes and "shift" in causes:
         todo.append("To tell stale statistics from unfamiliar data, diagnose again with train_batches=.")
     if unfinished := _unfinished(sites):
@@ -126,6 +125,24 @@ def notes_on_batches(sites: Sequence[Site], measured: Measurement) -> list[str]:
     if unused := [site.name for site in sites if site not in measured.calls]:
         notes.append(f"{_listed(unused)}: not called on these batches in eval mode, so not measured.")
     return notes
+
+
+def _bypassed(model: nn.Module) -> list[str]:
+    """A step to take if torch's fused encoder path skips the norms. The measurement turns it off."""
+    names = [
+        name
+        for name, layer in model.named_modules()
+        if isinstance(layer, nn.TransformerEncoderLayer)
+        and layer.self_attn.batch_first
+        and layer.activation_relu_or_gelu
+        and (tracks_statistics(layer.norm1) or tracks_statistics(layer.norm2))
+    ]
+    step = (
+        f"{_listed(names)}: in eval mode under no_grad, nn.TransformerEncoderLayer's fused path computes "
+        "LayerNorm and never calls these batch norms. The figures here leave that error out. Swap the norms "
+        "with tidnorm.convert instead, or call torch.backends.mha.set_fastpath_enabled(False)."
+    )
+    return [step] if names and torch.backends.mha.get_fastpath_enabled() else []
 
 
 def _unfinished(sites: Sequence[Site]) -> list[BalancedBatchNorm]:

@@ -84,7 +84,7 @@ def diagnose(
         batches=measured.batches,
         layers=layers,
         summary=advice.summary(sites, measured, found.findings),
-        advice=advice.steps(sites, measured, found.findings, experiments),
+        advice=advice.steps(model, sites, measured, found.findings, experiments),
         notes=notes + advice.notes_on_batches(sites, measured),
         findings=found.findings,
         batch_sizes=found.batch_sizes,

@@ -41,7 +41,7 @@ class Measurement:
             self._add(case, observe)
         if not self.batches:
             raise InputError(
-                "Every batch gives some norm fewer than two values per channel, too few for batch statistics. "
+                "Every batch gives some norm fewer than two values per channel, too few for statistics. "
                 "Pass batches of the size used in training."
                 if self.skipped
                 else "There are no batches to diagnose. A generator that has been used is empty."

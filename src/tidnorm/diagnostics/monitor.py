@@ -107,7 +107,7 @@ class Monitor:
 
 
 class _StockMeter:
-    """Recovers a stock norm's batch statistics from how its running ones move, with no pass over the input."""
+    """Recovers a stock norm's batch statistics from how its running ones move, at no cost per token."""
 
     def __init__(self, layer: Any, hooks: ExitStack) -> None:
         self._layer = layer

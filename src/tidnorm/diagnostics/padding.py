@@ -124,7 +124,7 @@ def _from_filler(tensor: Tensor, pad_ids: Collection[int]) -> Tensor | None:
         candidates = [(tensor != filler, filler in pad_ids or filler == _IGNORED_LABEL) for filler in ends]
     elif tensor.ndim == 3 and tensor.is_floating_point():
         # Time is either axis: (batch, time, features) or (batch, channels, time).
-        candidates = [(tensor.ne(0).any(axis), True) for axis in (2, 1)]
+        candidates = [(tensor.ne(0).any(axis), False) for axis in (2, 1)]
     else:
         return None
     for real, known in candidates:

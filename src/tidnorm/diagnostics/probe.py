@@ -138,8 +138,8 @@ def _stock(site: Site, forward: Callable[..., Any], decide: Decide, *args: Any, 
         output = forward(*args, **kwargs)
     if not interception.seen:
         raise InputError(
-            f"{site.name} ({type(site.module).__name__}) does not call torch.nn.functional.batch_norm, so how "
-            "it works in training is unknown. Replace it with a stock or a tidnorm layer to diagnose it."
+            f"{site.name} ({type(site.module).__name__}) does not call torch.nn.functional.batch_norm, so "
+            "how it works in training is unknown. Replace it with a stock or a tidnorm layer to diagnose it."
         )
     return output
 

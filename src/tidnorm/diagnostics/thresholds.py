@@ -21,7 +21,7 @@ FEW_SAMPLES = 4
 SMALL_BATCH_GAP = 0.3
 
 # A systematic effect must be this many times what sampling noise would produce.
-COMPOSITION_OVER_NOISE = 1.5
+COMPOSITION_OVER_NOISE = 2.0
 DRIFT_OVER_NOISE = 2.0
 
 # Length is named when it predicts this share of the squared difference between batches.

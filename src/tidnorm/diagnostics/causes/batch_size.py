@@ -28,8 +28,8 @@ def check_batch_size(lab: Lab, scatter: Scatter) -> Finding:
     return finding(
         "small_batch",
         found,
-        f"Sampling noise alone moves the output by {noise:.1%}. It gives {worst[0].name or 'the norm'} a mean "
-        f"TID of {tids[worst]:.1%}, where its {count:,.0f} tokens would give {count**-0.5:.1%} if independent.",
+        f"Sampling noise alone moves the output by {noise:.1%}. It gives {worst[0].name or 'the norm'} "
+        f"a mean TID of {tids[worst]:.1%}; {count:,.0f} independent tokens would give {count**-0.5:.1%}.",
         noise,
     )
 

@@ -55,8 +55,8 @@ def _check_length(lab: Lab, scatter: Scatter, total: float, systematic: float | 
         "length",
         explained**2 >= thresholds.LENGTH_SHARE * to_explain**2
         and lab.matters(explained, thresholds.COMPOSITION),
-        f"The longest batch's sequences are {longest / shortest:.1f} times as long as the shortest's. One set "
-        f"of statistics for all leaves a gap of {total:.1%}; statistics predicted from length leave {left:.1%}.",
+        f"Mean length differs {longest / shortest:.1f}-fold between batches. One set of statistics for all "
+        f"leaves a gap of {total:.1%}; statistics predicted from each batch's length leave {left:.1%}.",
         explained,
     )
 

@@ -124,7 +124,7 @@ def _compare_with_training(lab: Lab, scatter: Scatter, train_cases: Iterable[Cas
     reference = measure_scatter(training, skip_padding=False)
     effect, stale = _distance(training, reference, _running(reference))
     apart, differs = _distance(lab, scatter, _re_estimated(reference))
-    reason = f"Re-estimating on the training batches moves it by {effect:.1%}, and the two estimates are {apart:.1%} apart."
+    reason = f"On the training batches it moves by {effect:.1%}. The two estimates are {apart:.1%} apart."
     return _Verdict(stale, differs or not stale, reason)
 
 

@@ -37,7 +37,7 @@ def check_leak(lab: Lab) -> Finding:
 
 
 def _is_causal(lab: Lab, name: str, axes: Axes) -> bool:
-    """In eval mode the past reaches the future, which it does not in a per-token model, but not the reverse."""
+    """In eval mode the past reaches the future, unlike in a per-token model, but not the reverse."""
     backward = _influence(lab, name, axes, as_in_eval, backward=True, batches=1)
     if backward is None or not backward < _ROUNDING:
         return False
@@ -45,7 +45,7 @@ def _is_causal(lab: Lab, name: str, axes: Axes) -> bool:
 
 
 def _influence(lab: Lab, name: str, axes: Axes, rule: Rule, backward: bool, batches: int) -> float | None:
-    """How far replacing one half of the input moves the other half of the output. None if they do not align."""
+    """How far replacing one half of the input moves the other half of the output, if the two align."""
     cases = [case for case in lab.cases if _is_sequence(case, name, axes)]
     distance, generator = Distance(), torch.Generator().manual_seed(0)
     for case, donor in list(zip(cases, cases[1:] + cases[:1], strict=True))[:batches]:

@@ -1,0 +1,48 @@
+from pathlib import Path
+
+import pytest
+from support.toy_tasks import SMALL, write_reviews
+from typer.testing import CliRunner
+
+from tidnorm import InputError
+from tidnorm.cli import app
+
+MODEL = "out/models/bn-post-0"
+
+
+@pytest.fixture(autouse=True)
+def _in_a_new_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def tidnorm(*arguments):
+    result = CliRunner().invoke(app, list(arguments), catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result.stdout
+
+
+def test_a_model_from_compare_is_diagnosed_in_the_terminal_and_on_a_page():
+    write_reviews(Path("reviews.csv"))
+    Path("small.toml").write_text("".join(f"{name} = {value!r}\n" for name, value in SMALL.items()))
+    tidnorm(
+        "compare", "reviews.csv", "--config", "small.toml", "--norms", "bn", "--steps", "6", "--out", "out"
+    )
+    printed = tidnorm("diagnose", MODEL, "reviews.csv", "--batches", "4", "--html", "page.html")
+    assert all(part in printed for part in ("Gap:", "Eval loss:", "Share of gap", "What to do"))
+    assert "Conditioning by layer" in Path("page.html").read_text()
+    assert "Share of gap" not in tidnorm("diagnose", MODEL, "reviews.csv", "--no-experiments")
+
+
+@pytest.mark.parametrize(
+    "arguments, message",
+    [
+        ([MODEL, "--html", "mine.html"], "--overwrite"),
+        ([MODEL, "--html", ".", "--overwrite"], "is a folder"),
+        ([MODEL], "not a model's folder"),
+    ],
+)
+def test_mistakes_are_explained_and_nothing_is_overwritten(arguments, message):
+    Path("mine.html").write_text("mine")
+    with pytest.raises(InputError, match=message):
+        tidnorm("diagnose", *arguments)
+    assert Path("mine.html").read_text() == "mine"
