@@ -8,12 +8,14 @@ import sys
 import typer
 
 from tidnorm.cli.compare import compare
+from tidnorm.cli.diagnose import diagnose
 from tidnorm.cli.predict import predict
 from tidnorm.cli.study import study
 from tidnorm.errors import TidnormError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(compare)
+app.command()(diagnose)
 app.command()(predict)
 app.command()(study)
 
