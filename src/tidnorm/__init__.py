@@ -20,7 +20,8 @@ if TYPE_CHECKING:
         penalty,
         recalibrate,
     )
-    from tidnorm.surgery.convert import convert
+    from tidnorm.surgery.conversion import describe
+    from tidnorm.surgery.convert import convert, set_mask
     from tidnorm.surgery.distill import distill
     from tidnorm.surgery.export import export_onnx
     from tidnorm.surgery.fold import fold, fold_report
@@ -42,6 +43,7 @@ __all__ = [
     "RegularizedBatchNorm",
     "TidnormError",
     "convert",
+    "describe",
     "diagnose",
     "distill",
     "export_onnx",
@@ -52,6 +54,7 @@ __all__ = [
     "penalty",
     "recalibrate",
     "save",
+    "set_mask",
 ]
 
 # Names resolve on first use, so that `tidnorm --help` does not wait for torch. The rest are in `layers`.
@@ -62,6 +65,7 @@ _MODULES = {
     "Monitor": "diagnostics.monitor",
     "TidnormError": "errors",
     "convert": "surgery.convert",
+    "describe": "surgery.conversion",
     "diagnose": "diagnostics.diagnose",
     "distill": "surgery.distill",
     "export_onnx": "surgery.export",
@@ -69,6 +73,7 @@ _MODULES = {
     "fold_report": "surgery.fold",
     "load": "surgery.storage",
     "save": "surgery.storage",
+    "set_mask": "surgery.convert",
 }
 
 

@@ -1,0 +1,55 @@
+"""Keeps the stock `from_pretrained` from opening a model whose norms have been changed.
+
+It would rebuild the LayerNorms and say so in one log line, because it ignores tensors that it does not
+know. It does reject a wrong shape, so `save_pretrained` gives some parameters a leading axis of size 1,
+which `load_state_dict` takes off again.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor, nn
+
+from tidnorm.surgery.references import WeakModule
+
+
+class _GuardedSave:
+    def __init__(self, model: nn.Module, names: set[str]) -> None:
+        self.model, self.names = WeakModule(model), names
+
+    def __call__(self, *args: Any, state_dict: dict[str, Tensor] | None = None, **kwargs: Any) -> Any:
+        model = self.model()
+        state = model.state_dict() if state_dict is None else state_dict
+        marked = {name: tensor[None] if name in self.names else tensor for name, tensor in state.items()}
+        return type(model).save_pretrained(model, *args, state_dict=marked, **kwargs)
+
+
+def guard_pretrained(model: nn.Module, parameter_names: Iterable[str]) -> None:
+    """Guard every Hugging Face model within `model` that holds one of these parameters."""
+    wanted = set(parameter_names)
+    for prefix, module in model.named_modules():
+        if not (hasattr(module, "save_pretrained") and hasattr(module, "base_model_prefix")):
+            continue
+        start = f"{prefix}." if prefix else ""
+        names = {name.removeprefix(start) for name in wanted if name.startswith(start)}
+        guard = vars(module).get("save_pretrained")
+        if isinstance(guard, _GuardedSave):
+            guard.names |= names
+        elif names:
+            vars(module)["save_pretrained"] = _GuardedSave(module, names)
+            module.register_load_state_dict_pre_hook(_restore_shapes)
+
+
+def remove_guards(model: nn.Module) -> None:
+    for module in model.modules():
+        if isinstance(vars(module).get("save_pretrained"), _GuardedSave):
+            del vars(module)["save_pretrained"]
+            hooks = module._load_state_dict_pre_hooks
+            for key in [key for key, hook in hooks.items() if getattr(hook, "hook", None) is _restore_shapes]:
+                del hooks[key]
+
+
+def _restore_shapes(module: nn.Module, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    for name, parameter in module.named_parameters(prefix=prefix.removesuffix("."), remove_duplicate=False):
+        if name in state and state[name].shape == (1, *parameter.shape):
+            state[name] = state[name][0]

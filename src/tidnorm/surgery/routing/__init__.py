@@ -1,0 +1,11 @@
+"""Brings a model's padding mask to its norms, with no edit to the model.
+
+Hooks note the arguments of the modules around each norm (`calls`). The first time a norm runs on arguments
+of a new form, `choice` picks the mask that belongs to its tokens, by `trials` where names and shapes leave
+any doubt. After that its `Route` is a lookup, which `torch.compile` can trace.
+"""
+
+from tidnorm.surgery.routing.router import MaskFunction, Router, routers
+from tidnorm.surgery.routing.site import Site
+
+__all__ = ["MaskFunction", "Router", "Site", "routers"]

@@ -1,0 +1,88 @@
+"""Turns a mask, in whatever form a model takes it, into one flag per row of a norm's input."""
+
+from collections.abc import Sequence
+from itertools import permutations
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+IGNORED_LABEL = -100
+NOWHERE = -1
+
+
+# The axes of a tensor on which a mask's two axes lie. Equal ones share that axis, flattened in the order
+# that `transposed` gives. An axis that lies NOWHERE was pooled away.
+class Layout(NamedTuple):
+    first: int
+    second: int
+    transposed: bool = False
+
+
+class Reading(NamedTuple):
+    """Which values mark real tokens. An additive mask is "equal" to 0 there, as is one that marks padding."""
+
+    real: Literal["equal", "unequal", "labelled"]
+    value: int = 0
+
+
+def is_pairwise(mask: Tensor) -> bool:
+    """Whether it has an entry for each query and key."""
+    return mask.dim() > 2 and mask.shape[-1] != 1 and mask.shape[-2] != 1
+
+
+def per_token(mask: Tensor) -> Tensor:
+    """The 2-D table in a mask that was made to broadcast over heads and queries."""
+    if is_pairwise(mask):
+        mask = mask.diagonal(dim1=-2, dim2=-1)
+        return mask if mask.dim() == 2 else mask[:, 0]
+    if mask.dim() == 4 and mask.shape[1] != 1:
+        mask = mask[:, 0]
+    return mask[None] if mask.dim() == 1 else mask.flatten(1)
+
+
+def read(mask: Tensor, reading: Reading) -> Tensor:
+    """A 2-D mask that is True on real tokens."""
+    table = per_token(mask)
+    if reading.real == "labelled":
+        # A causal decoder's tokens matter up to its last label.
+        return (table != IGNORED_LABEL).flip(1).cumsum(1).flip(1) > 0
+    if reading.real == "equal":
+        return table == reading.value
+    return table if table.dtype == torch.bool else table != reading.value
+
+
+def fits(layout: Layout, mask: Sequence[int], rows: Sequence[int]) -> bool:
+    first, second, _ = layout
+    if first == second:
+        return len(rows) > 0 and rows[0] == mask[0] * mask[1]
+    if max(first, second) >= len(rows):
+        return False
+    return (first == NOWHERE or rows[first] == mask[0]) and (second == NOWHERE or rows[second] == mask[1])
+
+
+def layouts(mask: Sequence[int], rows: Sequence[int]) -> list[Layout]:
+    """Every distinct way in which the mask's tokens can lie in `rows`, the most usual first."""
+    pairs = sorted((pair for pair in permutations(range(len(rows)), 2) if 0 in pair), key=sum)
+    found = [Layout(*pair) for pair in pairs if fits(Layout(*pair), mask, rows)]
+    if not found:
+        found = [layout for layout in (Layout(0, 0), Layout(0, 0, True)) if fits(layout, mask, rows)]
+        return found[:1] if min(mask) <= 1 else found
+    return found[:1] if max(mask) <= 1 else found
+
+
+def pooled(mask: Sequence[int], rows: Sequence[int]) -> list[Layout]:
+    """The same for rows that hold one vector per sequence."""
+    options = (Layout(0, NOWHERE), Layout(NOWHERE, 0))
+    return [layout for layout in options if len(rows) == 1 and fits(layout, mask, rows)]
+
+
+def spread(real: Tensor, layout: Layout, rows: Sequence[int]) -> Tensor:
+    """Lay a 2-D mask over `rows`."""
+    first, second, transposed = layout
+    if first == NOWHERE or second == NOWHERE:
+        return real.any(0 if first == NOWHERE else 1)
+    if transposed or first > second:
+        real = real.T
+    shape = [rows[axis] if axis in (first, second) else 1 for axis in range(len(rows))]
+    return real.reshape(shape).expand(rows)

@@ -1,0 +1,153 @@
+"""One norm's end of the routing: the function that it asks for its mask."""
+
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+
+from tidnorm.errors import MaskError, TidnormError
+from tidnorm.layers import Norm
+from tidnorm.layers.batchnorm import recomputing
+from tidnorm.surgery.routing.calls import Call, Scope
+from tidnorm.surgery.routing.choice import UNPADDED, WAY_OUT, Choice, Route, lent_offers
+from tidnorm.surgery.routing.layouts import fits, layouts, per_token, read, spread
+from tidnorm.surgery.routing.passes import Use, check_repeated
+
+if TYPE_CHECKING:
+    from tidnorm.surgery.routing.router import Router
+
+FROZEN = Route("no mask: frozen")
+
+
+class Site:
+    def __init__(self, router: "Router", name: str, norm: nn.Module) -> None:
+        self.router, self.name, self.norm = router, name, norm
+        self.expects: Scope | None = None  # The innermost module around the norm that takes a text's mask.
+        self.routes: dict[str, Route] = {}  # By the form of the calls around the norm.
+        self.last: Route | None = None
+        self.repeats = 1  # The uses per pass found to be in order.
+
+    def __call__(self, x: Tensor) -> Tensor | None:
+        """The mask for `x`, channels last: True on real tokens, or None if all are."""
+        router, rows = self.router, x.shape[:-1]
+        if is_dynamo_compiling():
+            router.prepare_trace()
+        elif recomputing() and (use := router.passes.recall(self.name)) is not None:
+            return use.mask
+        chain = [] if router.top is None else router.top.chain()
+        if (
+            router.mask_function is not None
+            and chain
+            and chain[-1].supplied is None
+            and chain[-1].scope.is_root
+        ):
+            router.supply(chain[-1])
+        form = _form(chain)
+        route = self.routes.get(form)
+        if route is None or not _still_fits(route, chain, rows):
+            route = self._choose(form, chain, x)
+        if is_dynamo_compiling():
+            return _follow(route, chain, rows, x.device)
+        if not chain:
+            return None
+        memo, key = chain[route.depth].memo, (route, rows, x.device)
+        if route.family is not None or key not in memo:
+            memo[key] = _follow(route, chain, rows, x.device)
+        self._note(route, chain, x, memo[key])
+        return memo[key]
+
+    @torch.compiler.disable(reason="tidnorm has to see these arguments in one eager training step first")
+    def _choose(self, form: str, chain: list[Call], x: Tensor) -> Route:
+        try:
+            route = Choice(self.name, self.norm, x, chain[0]).route() if chain else UNPADDED
+            self._check_reached(route, chain)
+        except MaskError:
+            if not getattr(self.norm, "frozen", False):
+                raise
+            route = FROZEN
+        self.routes[form] = self.last = route
+        return route
+
+    def _check_reached(self, route: Route, chain: list[Call]) -> None:
+        """Having found no mask means little if the module that takes one was not called."""
+        if recomputing():
+            raise MaskError(
+                f"{self.name} is being recomputed for a forward pass whose mask is gone. Keep that pass's "
+                "output until its backward, do not nest reentrant checkpoints, and compile around a "
+                "checkpoint rather than inside it."
+            )
+        if self.router.mask_function is not None and not (chain and chain[-1].scope.is_root):
+            raise MaskError(
+                f"{self.name} ran outside a call of the converted model, so the mask function was not asked. "
+                "Call model(...), not its forward or one of its parts."
+            )
+        expected = self.expects
+        if route == UNPADDED and expected is not None and all(call.scope is not expected for call in chain):
+            raise MaskError(
+                f"{self.name} ran outside a call of {expected.label}, which takes its mask. "
+                f"Call that module, not its forward or one of its parts. {WAY_OUT}"
+            )
+
+    def _note(self, route: Route, chain: list[Call], x: Tensor, mask: Tensor | None) -> None:
+        self.last = route
+        if route == UNPADDED:
+            chain[0].unmasked.append((self, x.shape[:-1]))
+        # Reentrant checkpointing runs its first pass inside an autograd function, where both modes are off.
+        learning = torch.is_grad_enabled() or not (
+            torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()
+        )
+        if not learning or not isinstance(self.norm, Norm):
+            return
+        uses = chain[-1].uses.setdefault(self.name, [])
+        same_call = bool(uses) and uses[-1].spans[0] is chain[0].span
+        uses.append(Use(mask, [call.span for call in chain]))
+        if len(uses) > self.repeats:
+            try:
+                check_repeated(self.name, self.norm, x, len(uses), same_call)
+            except TidnormError:
+                if not getattr(self.norm, "frozen", False):
+                    raise
+            self.repeats = len(uses)
+
+    def check_no_late_mask(self, call: Call, rows: torch.Size) -> None:
+        """After a call in which this norm found no mask: did one for its tokens turn up later?"""
+        for offer in lent_offers(call):
+            if layouts(offer.shape, rows) and not getattr(self.norm, "frozen", False):
+                raise MaskError(
+                    f"{self.name} runs before the model shows its mask, as "
+                    f"{offer.call.scope.describe(offer.path)}, so it counted the padding. {WAY_OUT}"
+                )
+
+
+def _form(chain: list[Call]) -> str:
+    if not chain:
+        return ""
+    finished = [f"{family}{inner.own_form}" for call in chain for family, inner in call.finished.items()]
+    return chain[0].form + chain[-1].extra_form + "".join(finished)
+
+
+def _source(route: Route, chain: list[Call]) -> Tensor:
+    call = chain[route.depth]
+    assert route.path is not None
+    if route.supplied:
+        return call.supplied[route.path[0]]  # type: ignore[index, return-value]
+    return (call if route.family is None else call.finished[route.family]).tensors[route.path]
+
+
+def _still_fits(route: Route, chain: list[Call], rows: torch.Size) -> bool:
+    if route.path is None:
+        return True
+    mask = _source(route, chain)
+    if route.layout is None:
+        return mask.shape == rows
+    return fits(route.layout, (mask if mask.dim() == 2 else per_token(mask)).shape, rows)
+
+
+def _follow(route: Route, chain: list[Call], rows: torch.Size, device: torch.device) -> Tensor | None:
+    if route.path is None:
+        return None
+    mask = _source(route, chain).to(device)
+    if route.layout is None:
+        return mask != 0
+    return spread(read(mask, route.reading), route.layout, rows).contiguous()
