@@ -11,13 +11,29 @@ from tidnorm.kernels.cpu_memory import FLAG, FLOAT, jit, narrow, pointer, widen
 
 FORWARD_SUMS, FORWARD_MAP, BACKWARD_SUMS, BACKWARD_MAP = range(4)
 
-_BLOCK = 128  # Rows summed in float32 before they join the float64 totals.
-_SLICE = 16  # The maps take rows in slices from last to first: the sums left the last ones in the cache.
+# Rows summed in float32 before they join the float64 totals. A quarter of it is odd, so that the rows of a
+# group fall in different cache sets.
+_BLOCK = 260
+_GROUP = 4  # Rows that the sums read at once: more loads in flight, and fewer of the accumulators.
+_SLICE = 1 << 15  # The maps take slices of this many elements, last first: the sums left those in the cache.
 
 
 @jit
 def _is_real(mask: int, row: int) -> bool:
     return mask == 0 or pointer(mask, FLAG, row)[0] != 0
+
+
+@jit
+def _next_real(mask: int, row: int, stop: int) -> int:
+    while row < stop and not _is_real(mask, row):
+        row += 1
+    return min(row, stop)
+
+
+@jit
+def _choose(condition: bool, chosen: Any, other: Any) -> Any:
+    """A conditional whose operands are already loaded, so that it vectorises as a select."""
+    return chosen if condition else other
 
 
 @jit
@@ -52,17 +68,25 @@ def _forward_sums(
         # Deviations are taken from the mean so far, and the first blocks are short because it is rough.
         rows, limit = 0, min(_BLOCK, 8 * (count + 1))
         while index < stop and rows < limit:
-            if _is_real(mask, index):
-                row = pointer(x, kind, index * x_stride)
-                if count + rows == 0:
-                    for c in range(width):
-                        centre[c] = widen(row[c])
+            one = _next_real(mask, index, stop)
+            two = _next_real(mask, one + 1, stop)
+            three = _next_real(mask, two + 1, stop)
+            four = _next_real(mask, three + 1, stop)
+            index, group = four + 1, (one, two, three, four)
+            if one == stop:
+                break
+            if count + rows == 0:
                 for c in range(width):
-                    deviation = widen(row[c]) - centre[c]
-                    first[c] += deviation
-                    second[c] += deviation * deviation
-                rows += 1
-            index += 1
+                    centre[c] = widen(pointer(x, kind, one * x_stride)[c])
+            for c in range(width):
+                total, squares, middle = first[c], second[c], centre[c]
+                for k in range(_GROUP):
+                    row = pointer(x, kind, min(group[k], stop - 1) * x_stride)
+                    deviation = _choose(group[k] < stop, widen(row[c]) - middle, FLOAT)
+                    total += deviation
+                    squares += deviation * deviation
+                first[c], second[c] = total, squares
+            rows += 1 + (two < stop) + (three < stop) + (four < stop)
         if rows:
             share, inverse = rows / (count + rows), 1 / rows
             for c in range(width):
@@ -89,8 +113,9 @@ def _forward_map(
     if bias:
         for c in range(width):
             shift[c] += pointer(bias, FLOAT, c)[0]
-    for end in range(stop, start, -_SLICE):
-        for index in range(max(start, end - _SLICE), end):
+    rows = 1 + _SLICE // width
+    for end in range(stop, start, -rows):
+        for index in range(max(start, end - rows), end):
             row, y = pointer(x, kind, index * x_stride), pointer(out, kind, index * width)
             real = _is_real(mask, index)
             for c in range(width):
@@ -107,19 +132,27 @@ def _backward_sums(
     block, totals = np.zeros(3 * width, np.float32), np.zeros(3 * width)
     plain, centred, energy = block[:width], block[width : 2 * width], block[2 * width :]
     for begin in range(start, stop, _BLOCK):
-        for index in range(begin, min(stop, begin + _BLOCK)):
-            row, grads = pointer(x, kind, index * x_stride), pointer(dy, kind, index * dy_stride)
-            if _is_real(mask, index):
-                for c in range(width):
-                    grad = widen(grads[c])
-                    plain[c] += grad
-                    centred[c] += grad * (widen(row[c]) - centre[c])
-                    energy[c] += grad * grad
-            else:
-                for c in range(width):
-                    grad = widen(grads[c])
-                    plain[c] += grad
-                    centred[c] += grad * (_finite_or_zero(widen(row[c])) - centre[c])
+        # The rows of a group lie far apart: each is then a long stream, which the processor reads ahead.
+        end = min(stop, begin + _BLOCK)
+        apart = (end - begin + _GROUP - 1) // _GROUP
+        for index in range(begin, begin + apart):
+            real = 0
+            for k in range(_GROUP):
+                real |= (index + k * apart < end and _is_real(mask, index + k * apart)) << k
+            for c in range(width):
+                total, product, squares, middle = FLOAT, FLOAT, FLOAT, centre[c]
+                for k in range(_GROUP):
+                    row, is_real = min(index + k * apart, end - 1), real >> k & 1 == 1
+                    grad = _choose(
+                        index + k * apart < end, widen(pointer(dy, kind, row * dy_stride)[c]), FLOAT
+                    )
+                    value = widen(pointer(x, kind, row * x_stride)[c])
+                    total += grad
+                    product += grad * (_choose(is_real, value, _finite_or_zero(value)) - middle)
+                    squares += _choose(is_real, grad * grad, FLOAT)
+                plain[c] += total
+                centred[c] += product
+                energy[c] += squares
         for c in range(3 * width):
             totals[c] += block[c]
             block[c] = FLOAT
@@ -137,8 +170,9 @@ def _backward_map(
 ) -> None:  # fmt: skip
     centre, scale = pointer(stats, FLOAT, MEAN * width), _weighted(stats, GAIN, weight, width)
     constant, slope = pointer(rule, FLOAT, CONSTANT * width), pointer(rule, FLOAT, SLOPE * width)
-    for end in range(stop, start, -_SLICE):
-        for index in range(max(start, end - _SLICE), end):
+    rows = 1 + _SLICE // width
+    for end in range(stop, start, -rows):
+        for index in range(max(start, end - rows), end):
             row, grads = pointer(x, kind, index * x_stride), pointer(dy, kind, index * dy_stride)
             dx = pointer(out, kind, index * width)
             if _is_real(mask, index):
