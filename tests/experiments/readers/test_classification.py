@@ -28,7 +28,7 @@ FORMS = {
     "breaks.csv": delimited([(text.replace(" ", "\n", 1), label) for text, label in TABLE]),
     "breaks.tsv": delimited([(text.replace(" ", "\n", 1), label) for text, label in TABLE], delimiter="\t"),
     "empty-rows.csv": CLEAN.replace("\n", "\n\n,\n  \n"),
-    "title.csv": "Reviews, March\n\n# exported today\n" + CLEAN,
+    "title.csv": "Sentiment, March\n\n# exported today\n" + CLEAN,
     "title-only.csv": "Reviews\n" + delimited(ROWS),
     "joined.csv": delimited([*TABLE[:20], TABLE[0], *TABLE[20:]]),
     "no-header.csv": delimited(ROWS),

@@ -112,17 +112,16 @@ def skipped_title(path: Path, rows: Sequence[Row]) -> str:
 
 def _find_header(rows: list[Row], names: Sequence[str]) -> int | None:
     expected = {name_key(name) for name in names if not name.isdecimal()} - {""}
+    possible = []
     for index, row in enumerate(rows[:MAX_TITLE_ROWS]):
         keys = {name_key(cell) for cell in row.cells if cell}
         has_label, has_text = not keys.isdisjoint(LABEL_NAMES), not keys.isdisjoint(LEAD_NAMES + BODY_NAMES)
-        if len(keys) < 2:
-            continue
-        if (has_label and has_text) or (expected and expected <= keys):
+        if len(keys) > 1 and ((has_label and has_text) or (expected and expected <= keys)):
             return index
-        # One familiar word may be an example's text or label. But then its label is found again below.
-        if (has_label or has_text) and not _recurs(row, rows):
-            return index
-    return None
+        if len(keys) > 1 and (has_label or has_text):
+            possible.append(index)
+    # One familiar word may be an example's text or label. But then its label is found again below.
+    return next((index for index in reversed(possible) if not _recurs(rows[index], rows)), None)
 
 
 def _recurs(row: Row, rows: list[Row]) -> bool:
