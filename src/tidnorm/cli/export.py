@@ -1,0 +1,39 @@
+"""`tidnorm export`."""
+
+import logging
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+
+def export(
+    model: Annotated[Path, typer.Argument(help="A model's folder, from compare, distill or tidnorm.save.")],
+    out: Annotated[Path, typer.Argument(help="The ONNX file to write.")],
+    max_scale: Annotated[
+        float | None,
+        typer.Option(
+            help="Limit on rescaling a Post-Norm stream. The default suits fp16 and int8; inf is none."
+        ),
+    ] = None,
+    untie: Annotated[bool, typer.Option("--untie", help="Fold into a copy of a tied output matrix.")] = False,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace OUT if it exists.")] = False,
+) -> None:
+    """Fold a saved model and write it as ONNX, checked in ONNX Runtime."""
+    from tidnorm.experiments.trained import is_trained, load_trained
+    from tidnorm.report.terminal import print_text
+    from tidnorm.surgery.export import require_free
+    from tidnorm.surgery.export_saved import fold_and_export, load_with_example
+
+    require_free(out, overwrite)
+    if is_trained(model):
+        trained = load_trained(model)
+        loaded, example = trained.model, trained.example()
+    else:
+        loaded, example = load_with_example(model)
+    folding: dict[str, Any] = {} if max_scale is None else {"max_scale": max_scale}
+    folding |= {"untie": True} if untie else {}
+    logging.getLogger("tidnorm").setLevel(logging.ERROR)  # The reports below say the same.
+    reports = fold_and_export(loaded, example, out, overwrite=overwrite, **folding)
+    for line in "\n".join([*reports, f"Wrote {out}"]).splitlines():
+        print_text(line)

@@ -1,0 +1,223 @@
+"""Export a model to ONNX with dynamic shapes, and check the file in ONNX Runtime."""
+
+import logging
+import os
+import warnings
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tidnorm.batches import Batch, evaluating
+from tidnorm.errors import InputError, TidnormError, import_extra
+from tidnorm.files import atomic_path
+from tidnorm.surgery.fold import verify
+from tidnorm.surgery.fold.guard import positional_names
+from tidnorm.surgery.wrappers import unwrap
+
+
+@dataclass
+class ExportReport:
+    """The outcome of `export_onnx`.
+
+    Attributes:
+        inputs: Each input's shape, with a name where the size is free.
+        operators: The number of nodes of each type.
+        error: The largest relative L2 distance between ONNX Runtime and PyTorch.
+        shapes_checked: On how many sizes of input that was measured.
+    """
+
+    inputs: dict[str, list[int | str]]
+    outputs: list[str]
+    operators: Counter[str]
+    error: float
+    shapes_checked: int
+
+    def __str__(self) -> str:
+        inputs = ", ".join(f"{name} ({', '.join(map(str, shape))})" for name, shape in self.inputs.items())
+        norms = sum(count for name, count in self.operators.items() if "Norm" in name)
+        return (
+            f"Inputs: {inputs}\nOutputs: {', '.join(self.outputs)}\n"
+            f"{self.operators.total()} nodes, {norms} of them normalization. ONNX Runtime is within "
+            f"{self.error:.1e} of PyTorch on {self.shapes_checked} input shapes."
+        )
+
+
+def export_onnx(
+    model: nn.Module, example: Batch, path: str | os.PathLike[str], *, overwrite: bool = False
+) -> ExportReport:
+    """Write the model's eval-mode function as ONNX. Nothing is written unless ONNX Runtime agrees with it.
+
+    The example's tensors become the inputs, named after the model's arguments, and its other arguments
+    become constants. Every size that the model leaves free is free in the file. Past 2 GB the weights go
+    into a second file, `<path>.data`.
+    """
+    path = Path(path)
+    require_free(path, overwrite)
+    model = unwrap(model)
+    if any(parameter.dtype == torch.bfloat16 for parameter in model.parameters()):
+        raise InputError("ONNX Runtime cannot check a bfloat16 model on the CPU. Export model.float().")
+    flat = _Flat(model, example)
+    with (
+        evaluating(flat),
+        atomic_path(path) as draft,
+        TemporaryDirectory(dir=draft.parent, prefix=".partial-") as room,
+    ):
+        # Under its final name, because a large file refers to its weights' file by name.
+        staged = Path(room) / path.name
+        operators = _convert(flat, staged)
+        report = _check(flat, staged, operators)
+        staged.replace(draft)
+        for weights in Path(room).iterdir():
+            weights.replace(draft.with_name(weights.name))
+    return report
+
+
+def require_free(path: Path, overwrite: bool) -> None:
+    """Refuse, before any work, a path that the export would have to destroy something at."""
+    if path.is_dir():
+        raise InputError(f"{path} is a folder. Name the file to write, such as {path / 'model.onnx'}.")
+    for taken in (path, path.with_name(f"{path.name}.data")):
+        if taken.exists() and not overwrite:
+            raise InputError(f"{taken} already exists. Choose another name, or ask to overwrite it.")
+
+
+class _Flat(nn.Module):
+    """The model as a function from the example's tensors to a tuple of tensors."""
+
+    def __init__(self, model: nn.Module, example: Batch) -> None:
+        super().__init__()
+        self.model = model
+        args, self.kwargs = verify.fresh_arguments(model, example)
+        names = positional_names(model.forward)
+        self.args = {
+            names[index] if index < len(names) else f"input_{index}": arg for index, arg in enumerate(args)
+        }
+        self.example = {
+            name: arg for name, arg in (self.args | self.kwargs).items() if isinstance(arg, Tensor)
+        }
+        if not self.example:
+            raise InputError(
+                "The example has no tensor among its arguments, so the file would have no input."
+            )
+        if all(tensor.shape[:1] == (1,) for tensor in self.example.values()):
+            # The exporter takes a size of 1 for a constant.
+            self.example = {name: torch.cat([tensor, tensor]) for name, tensor in self.example.items()}
+
+    def named_outputs(self, *tensors: Tensor) -> dict[str, Tensor]:
+        given = dict(zip(self.example, tensors, strict=True))
+        args = [given.get(name, arg) for name, arg in self.args.items()]
+        output = self.model(*args, **{name: given.get(name, arg) for name, arg in self.kwargs.items()})
+        return dict(_named_tensors(output, ""))
+
+    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        return tuple(self.named_outputs(*tensors).values())
+
+
+def _named_tensors(item: Any, name: str) -> Iterator[tuple[str, Tensor]]:
+    if isinstance(item, Tensor):
+        yield name or "output", item
+    elif isinstance(item, Mapping):
+        for key, value in item.items():
+            yield from _named_tensors(value, f"{name}_{key}" if name else str(key))
+    elif isinstance(item, tuple | list):
+        for index, value in enumerate(item):
+            yield from _named_tensors(value, f"{name or 'output'}_{index}")
+
+
+def _convert(flat: _Flat, path: Path) -> Counter[str]:
+    import_extra("onnxruntime", "onnx")
+    import_extra("onnxscript", "onnx")
+    tensors = tuple(flat.example.values())
+    with verify.repeatable(flat):
+        outputs = [f"{name}_out" if name in flat.example else name for name in flat.named_outputs(*tensors)]
+    free = tuple(dict.fromkeys(range(tensor.ndim), torch.export.Dim.AUTO) for tensor in tensors)
+    try:
+        with _hushed():
+            program = torch.onnx.export(
+                flat,
+                tensors,
+                input_names=list(flat.example),
+                output_names=outputs,
+                dynamic_shapes=(free,),
+                dynamo=True,
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise TidnormError(
+            f"PyTorch cannot export this {type(flat.model).__name__} to ONNX: {cause}"
+        ) from error
+    assert program is not None
+    # The exporter notes on every node the source files of this machine that it came from.
+    import_extra("onnx_ir.passes.common", "onnx").ClearMetadataAndDocStringPass()(program.model)
+    program.save(path)
+    return Counter(node.op_type for node in program.model.graph.all_nodes())
+
+
+@contextmanager
+def _hushed() -> Iterator[None]:
+    """The exporter warns of much that is harmless. What is not, the check finds."""
+    loggers = [logging.getLogger(name) for name in ("torch.onnx", "torch.export", "onnxscript", "onnx_ir")]
+    levels = [logger.level for logger in loggers]
+    try:
+        for logger in loggers:
+            logger.setLevel(logging.ERROR)
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        for logger, level in zip(loggers, levels, strict=True):
+            logger.setLevel(level)
+
+
+def _check(flat: _Flat, path: Path, operators: Counter[str]) -> ExportReport:
+    runtime = import_extra("onnxruntime", "onnx")
+    options = runtime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
+    session = runtime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    inputs = {node.name: node.shape for node in session.get_inputs()}
+    dtype = next((p.dtype for p in flat.parameters() if p.is_floating_point()), torch.float32)
+    errors = []
+    for batch in _resized(flat.example):
+        try:
+            expected = verify.run(flat, tuple(batch.values()))
+        except (RuntimeError, ValueError, IndexError, AssertionError):  # The model itself needs that size.
+            continue
+        shapes = ", ".join(f"{name} {tuple(tensor.shape)}" for name, tensor in batch.items())
+        try:
+            actual = session.run(None, {name: batch[name].cpu().contiguous().numpy() for name in inputs})
+        except Exception as error:  # ONNX Runtime's errors have no common base.
+            raise TidnormError(
+                f"The exported graph does not run on {shapes}, which the model takes: {error} "
+                "Its code may branch on a size. Try an example whose sizes all differ and are 3 or more."
+            ) from error
+        errors.append(verify.distance(expected, [torch.as_tensor(array) for array in actual]))
+        if not errors[-1] <= verify.tolerance(dtype):
+            raise TidnormError(
+                f"ONNX Runtime differs from PyTorch by {errors[-1]:.1e} on {shapes}, so nothing was written. "
+                "The model's code may branch on a size or on its data."
+            )
+    outputs = [node.name for node in session.get_outputs()]
+    return ExportReport(inputs, outputs, operators, max(errors), len(errors))
+
+
+def _resized(example: dict[str, Tensor]) -> Iterator[dict[str, Tensor]]:
+    """The example, then versions in which all axes of one size are cut or lengthened together."""
+    yield example
+    for size in sorted({size for tensor in example.values() for size in tensor.shape} - {0, 1}):
+        # Other batches of one must work; a sequence of one may well be a special case in the model.
+        single = [1] if all(tensor.shape[:1] == (size,) for tensor in example.values()) else []
+        for wanted in (*single, size + 3):
+            yield {name: _resize(tensor, size, wanted) for name, tensor in example.items()}
+
+
+def _resize(tensor: Tensor, size: int, wanted: int) -> Tensor:
+    for axis in (axis for axis in range(tensor.ndim) if tensor.shape[axis] == size):
+        tensor = tensor.index_select(axis, torch.arange(wanted, device=tensor.device) % size)
+    return tensor

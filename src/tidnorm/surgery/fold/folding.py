@@ -1,0 +1,172 @@
+"""`fold`: trace, plan, rewrite, verify."""
+
+import logging
+import warnings
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor, nn
+
+from tidnorm.batches import Batch
+from tidnorm.errors import InputError, TidnormError
+from tidnorm.surgery.fold import verify
+from tidnorm.surgery.fold.constraints import constrain
+from tidnorm.surgery.fold.graph import Graph
+from tidnorm.surgery.fold.guard import positional_names, rescaled_regions, switches_on, touched, wiring_of
+from tidnorm.surgery.fold.modules import Absorbed, ScaleShift, StandIn
+from tidnorm.surgery.fold.plan import Affine, Plan
+from tidnorm.surgery.fold.record import Folding, FoldReport, foldings, put
+from tidnorm.surgery.fold.rewrite import rewrite_maps
+from tidnorm.surgery.fold.source import read_norms, unfinished_training, working_copy
+from tidnorm.surgery.fold.trace import trace
+from tidnorm.surgery.ties import retie_equal, untie_all
+
+DEFAULT_MAX_SCALE = 4.0
+
+Model = TypeVar("Model", bound=nn.Module)
+_log = logging.getLogger("tidnorm")
+
+
+def fold(
+    model: Model, example: Batch, *, untie: bool = False, max_scale: float | None = DEFAULT_MAX_SCALE
+) -> Model:
+    """Return an eval-mode copy of `model` whose batch norms have gone into its weights.
+
+    A norm that nothing can absorb becomes one multiply-add. The `tidnorm` logger says which and why, as does
+    `fold_report(folded)`. The copy is checked against `model` on `example`, and `model` is left as it is.
+
+    Args:
+        example: A batch, called the way the model will be used. Its sizes do not matter.
+        untie: Give a head that is tied to the embedding its own matrix, so that it can absorb the last norm.
+        max_scale: In a Post-Norm model the residual stream is stored rescaled. Where a channel's factor, or
+            its inverse, would pass this, a multiply-add restores the true values. The default is safe for a
+            later cast to fp16 or int8. None removes every norm that can go.
+    """
+    if max_scale is not None and not max_scale >= 1:
+        raise InputError(f"max_scale must be None or at least 1, not {max_scale!r}.")
+    # A copy made in inference mode would be unusable outside it.
+    with torch.inference_mode(False), torch.no_grad():
+        folded = working_copy(model)
+        report = _fold_in_place(folded, example, untie, max_scale)
+    for note in report.notes:
+        warnings.warn(note, stacklevel=2)
+    _log.log(
+        logging.WARNING if report.left else logging.INFO,
+        "%s",
+        FoldReport(report.removed, report.left, report.error),
+    )
+    return cast(Model, folded)
+
+
+def _fold_in_place(model: nn.Module, example: Batch, untie: bool, max_scale: float | None) -> FoldReport:
+    norms, unfoldable = read_norms(model)
+    _require_foldable(model, norms, unfoldable)
+    note = unfinished_training(model)
+    expected = _expected_output(model, example)
+    like = next((p for p in model.parameters() if p.is_floating_point()), expected[0]).new_empty(0)
+    put(model, {name: _scale_shift(model, name, affine, like) for name, affine in norms.items()})
+    ties = untie_all(model) if untie else []
+
+    args, kwargs = verify.fresh_arguments(model, example)
+    try:
+        with verify.repeatable(model):
+            graph, _ = trace(model, lambda: model(*args, **kwargs), (args, kwargs))
+    except (AttributeError, RuntimeError, TypeError) as error:
+        raise TidnormError(
+            f"{type(model).__name__} does not run once its norms are replaced ({error}). "
+            "It may use a norm's attributes instead of calling it."
+        ) from error
+    constrain(graph, model)
+    plan = Plan(graph, norms, max_scale, like.dtype)
+    biases = rewrite_maps(model, graph, plan)
+    put(model, {name: _stand_in(model, name, plan, like) for name in norms})
+    if retie_equal(model, ties):
+        _forget_ties(model)
+
+    staying = {name: fate.reason for name, fate in plan.fates.items() if fate.kind == "stays"}
+    report = FoldReport(
+        removed=[name for name in norms if name not in staying],
+        left={name: f"one multiply-add stays, because {why}" for name, why in staying.items()} | unfoldable,
+        notes=[note] if note else [],
+    )
+    wiring = touched(wiring_of(graph, rescaled_regions(graph, model)))
+    switches = switches_on(model, dict(zip(positional_names(model.forward), args, strict=False)) | kwargs)
+    Folding(report, list(dict.fromkeys(biases)), _entries(model, graph, plan), wiring, switches).attach(model)
+    report.error = verify.distance(expected, verify.run(model, example))
+    if not report.error <= verify.tolerance(like.dtype):
+        raise TidnormError(
+            f"The folded {type(model).__name__} differs from the original by {report.error:.1e} on the example, "
+            f"more than the {verify.tolerance(like.dtype):.0e} allowed in {like.dtype}. Its output may depend on "
+            "earlier calls, or part of it may be hidden from tracing (TorchScript, a C++ extension). "
+            "If the cause is rounding, fold in a wider dtype or with a lower max_scale."
+        )
+    return report
+
+
+def _require_foldable(model: nn.Module, norms: dict[str, Affine], unfoldable: dict[str, str]) -> None:
+    kind = type(model).__name__
+    if foldings(model):
+        raise InputError(f"This {kind} is already folded, or a part of it is. Fold the original.")
+    if "" in norms:
+        raise InputError(f"A lone {kind} has no weights around it to fold into. Pass the whole model.")
+    if not norms:
+        found = next((f" ({name}: {why})" for name, why in unfoldable.items()), "")
+        raise InputError(
+            f"{kind} has no batch norm to fold{found}. "
+            "Use tidnorm.convert before training, or tidnorm.distill on a trained model."
+        )
+
+
+def _expected_output(model: nn.Module, example: Batch) -> list[Tensor]:
+    try:
+        expected = verify.run(model, example)
+    except TidnormError:
+        raise
+    except Exception as error:
+        raise InputError(
+            f"{type(model).__name__} does not run on the example ({type(error).__name__}: {error}). "
+            "Pass a tensor, a tuple of positional arguments or a mapping of keyword arguments that it accepts."
+        ) from error
+    if not any(tensor.isfinite().any() for tensor in expected):
+        raise InputError(
+            f"{type(model).__name__} returns no finite tensor on the example, so folding cannot be checked."
+        )
+    return expected
+
+
+def _scale_shift(model: nn.Module, name: str, affine: Affine, like: Tensor) -> ScaleShift:
+    # Stock batch norms have no such attribute, and always take channels first.
+    norm = model.get_submodule(name)
+    stand_in = ScaleShift(name, getattr(norm, "channels_first", True), len(affine.scale))
+    stand_in.to(like if norm.weight is None else norm.weight)
+    stand_in.scale.copy_(affine.scale)
+    stand_in.shift.copy_(affine.shift)
+    return stand_in
+
+
+def _stand_in(model: nn.Module, name: str, plan: Plan, like: Tensor) -> StandIn:
+    fate = plan.fates[name]
+    if fate.kind == "stays":
+        return _scale_shift(model, name, fate.affine, like)
+    traced: Any = model.get_submodule(name)
+    return Absorbed(name, traced.channels_first, onward=fate.kind == "onward").to(traced.weight)
+
+
+def _entries(model: nn.Module, graph: Graph, plan: Plan) -> list[str]:
+    """The model, and each part that hides rescaled tensors from its caller and so can be called alone."""
+    parts = [
+        name
+        for name, values in graph.boundary.items()
+        if not any(plan.stored_as(value) for value in values)
+        and any(isinstance(inner, Absorbed) and inner.onward for inner in model.get_submodule(name).modules())
+    ]
+    return list(dict.fromkeys(["", *parts]))
+
+
+def _forget_ties(model: nn.Module) -> None:
+    """Hugging Face's `tie_weights` would otherwise put the embedding back over the folded head."""
+    for module in model.modules():
+        if getattr(getattr(module, "config", None), "tie_word_embeddings", False):
+            module.config.tie_word_embeddings = False
+        if hasattr(module, "all_tied_weights_keys"):
+            module.all_tied_weights_keys = {}
