@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from tidnorm.batches import Batch, arguments, device_of
 from tidnorm.diagnostics.padding import Masks, find_masks
@@ -38,11 +37,12 @@ def read_cases(model: nn.Module, batches: Iterable[Batch], mask_fn: MaskFn | Non
             "To use a single batch, pass [batch]."
         )
     device, pad_ids = device_of(model), _pad_ids(model)
+    on_cpu = device is None or device.type == "cpu"
     signature = inspect.getfullargspec(inspect.unwrap(model.forward))
     names = [name for name in signature.args if name != "self"]
     encoder_decoder = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
     for batch in batches:
-        args, kwargs = arguments(batch, device)
+        args, kwargs = arguments(batch, None if on_cpu else device)
         inputs = {names[i] if i < len(names) else f"argument {i}": value for i, value in enumerate(args)}
         inputs |= kwargs
         tensors = {
@@ -50,7 +50,7 @@ def read_cases(model: nn.Module, batches: Iterable[Batch], mask_fn: MaskFn | Non
             for name, value in inputs.items()
             if isinstance(value, Tensor)
         }
-        if any(leaf.device != device for leaf in tree_leaves(_plain(batch)) if isinstance(leaf, Tensor)):
+        if not on_cpu:
             batch = args[0] if isinstance(batch, Tensor) else kwargs or args
         masks = find_masks(tensors, pad_ids)
         if mask_fn is not None:
@@ -63,10 +63,6 @@ def read_cases(model: nn.Module, batches: Iterable[Batch], mask_fn: MaskFn | Non
         if inputs and not taken:
             raise InputError(f"The batch holds {', '.join(inputs)}, but the model takes {', '.join(names)}.")
         yield Case(batch, {name: inputs[name] for name in taken}, positional, masks)
-
-
-def _plain(batch: Batch) -> Any:
-    return dict(batch) if isinstance(batch, Mapping) else batch
 
 
 def _pad_ids(model: nn.Module) -> list[int]:

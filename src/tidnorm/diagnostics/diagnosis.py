@@ -41,8 +41,9 @@ class Finding:
 
 @dataclass(frozen=True, kw_only=True)
 class BatchSize:
-    """Mean TID at one batch size, beside the `1 / sqrt(N)` of N independent tokens; means over layers."""
+    """A layer's mean TID at one batch size, beside the `1 / sqrt(N)` of N independent tokens."""
 
+    layer: str
     samples: float
     mean_tid: float
     floor: float

@@ -142,8 +142,10 @@ def _field(output: Any, name: str) -> Any:
 
 
 def _floating_tensors(output: Any) -> list[Tensor]:
+    if isinstance(output, Tensor):
+        return [output] if output.is_floating_point() else []
     if isinstance(output, Mapping):
         output = list(output.values())
-    elif not isinstance(output, Tensor | tuple | list):
+    elif not isinstance(output, tuple | list):
         output = list(getattr(output, "__dict__", {}).values())
     return [leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor) and leaf.is_floating_point()]

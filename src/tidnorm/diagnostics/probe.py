@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
@@ -47,7 +48,7 @@ class Probe:
             return visit, rule(visit) if site.live else Mode.EVAL
 
         # Models may change their inputs in place, and may draw random numbers even in eval mode.
-        inputs = list(tree_map_only(Tensor, Tensor.clone, case.inputs).items())
+        inputs = [(name, _copied(value)) for name, value in case.inputs.items()]
         devices = [] if self._device.type == "cpu" else [self._device]
         with ExitStack() as stack:
             stack.enter_context(torch.random.fork_rng(devices, device_type=self._device.type))
@@ -80,6 +81,10 @@ def probing(model: nn.Module, sites: Sequence[Site]) -> Iterator[Probe]:
             stack.callback(module._buffers.update, buffers)
             module._buffers.update({name: buffer.detach().clone() for name, buffer in buffers.items()})
         yield Probe(model, sites)
+
+
+def _copied(value: Any) -> Any:
+    return value.clone() if isinstance(value, Tensor) else tree_map_only(Tensor, Tensor.clone, value)
 
 
 def _check_runnable(model: nn.Module) -> None:
@@ -120,9 +125,11 @@ def _ours(site: Site, forward: Callable[..., Tensor], decide: Decide, x: Tensor,
     visit, choice = decide(tokens, layer.resolve_mask(tokens, mask))
     if isinstance(choice, Statistics):
         x = _restandardised(visit, choice).movedim(-1, axis)
-    layer.training = choice is Mode.TRAINING
-    try:
+    if choice is Mode.TRAINING:
         return forward(x, visit.mask)
+    layer.training = False
+    try:
+        return forward(x)
     finally:
         layer.training = True
 
@@ -134,12 +141,17 @@ def _watched(site: Site, forward: Callable[..., Any], decide: Decide, *args: Any
 
 
 def _stock(site: Site, forward: Callable[..., Any], decide: Decide, *args: Any, **kwargs: Any) -> Any:
+    layer = site.module
+    if getattr(forward, "__func__", None) is _BatchNorm.forward and args:  # Spares the interception's time.
+        layer._check_input_dim(*args)
+        running = layer.running_mean, layer.running_var
+        return _normalise(decide, args[0], *running, weight=layer.weight, bias=layer.bias, eps=layer.eps)
     with _Interception(decide) as interception:
         output = forward(*args, **kwargs)
     if not interception.seen:
         raise InputError(
-            f"{site.name} ({type(site.module).__name__}) does not call torch.nn.functional.batch_norm, so "
-            "how it works in training is unknown. Replace it with a stock or a tidnorm layer to diagnose it."
+            f"{site.name} ({type(layer).__name__}) does not call torch.nn.functional.batch_norm, so how "
+            "it works in training is unknown. Replace it with a stock or a tidnorm layer to diagnose it."
         )
     return output
 
@@ -154,13 +166,17 @@ class _Interception(TorchFunctionMode):
         if func is not F.batch_norm:
             return func(*args, **(kwargs or {}))
         self.seen = True
-        x, mean, var = args
-        visit, choice = self.decide(x.movedim(1, -1), None)
-        if choice is Mode.TRAINING:
-            mean, var = (statistic.to(mean.dtype) for statistic in visit.statistics)
-        elif isinstance(choice, Statistics):
-            x = _restandardised(visit, choice).movedim(-1, 1)
-        return func(x, mean, var, **kwargs | {"training": False})
+        return _normalise(self.decide, *args, **kwargs | {"training": False})
+
+
+def _normalise(decide: Decide, x: Tensor, mean: Tensor, var: Tensor, **options: Any) -> Tensor:
+    """Eval mode with the batch's statistics in place of the running ones is training mode."""
+    visit, choice = decide(x.movedim(1, -1), None)
+    if choice is Mode.TRAINING:
+        mean, var = visit.statistics.mean.to(mean.dtype), visit.statistics.var.to(var.dtype)
+    elif isinstance(choice, Statistics):
+        x = _restandardised(visit, choice).movedim(-1, 1)
+    return F.batch_norm(x, mean, var, **options)
 
 
 def _restandardised(visit: Visit, statistics: Statistics) -> Tensor:

@@ -15,7 +15,7 @@ Data = Mapping[str, Any]
 
 _WIDTH = 100
 _MOST_ROWS = 16  # Layers in the text. The page has them all.
-_VERDICTS = {True: Cell("found", tone="loss"), False: Cell("ruled out", tone="win"), None: Cell("not tested")}
+_VERDICTS = {True: Cell("found", tone="loss"), False: Cell("not found", tone="win"), None: Cell("not tested")}
 
 
 def diagnosis_text(data: Data) -> str:
@@ -86,7 +86,9 @@ def _conditioning_table(data: Data) -> Table:
 
 def _batch_size_table(data: Data) -> Table:
     rows = [[f"{p['samples']:.0f}", percent(p["mean_tid"]), percent(p["floor"])] for p in data["batch_sizes"]]
-    return Table(["Batch size", "Mean TID", "1/sqrt(N)"], rows, text_columns=0)
+    return Table(
+        ["Batch size", f"Mean TID of {data['batch_sizes'][0]['layer']}", "1/sqrt(N)"], rows, text_columns=0
+    )
 
 
 def _weight(layer: Data) -> float:
@@ -156,7 +158,7 @@ def _batch_size_plots(data: Data) -> list[Plot]:
         return []
     sizes = [point["samples"] for point in points]
     series = [
-        Series("Mean TID", sizes, [point["mean_tid"] for point in points]),
+        Series(f"Mean TID of {points[0]['layer']}", sizes, [point["mean_tid"] for point in points]),
         Series("1/√N, for N independent tokens", sizes, [p["floor"] for p in points], GREY, dashed=True),
     ]
     return [

@@ -34,38 +34,45 @@ def check_batch_size(lab: Lab, scatter: Scatter) -> Finding:
     )
 
 
-def tid_by_batch_size(lab: Lab) -> list[BatchSize]:
-    """Smaller batches are run as such. Larger ones are pooled from the statistics of those given."""
-    whole = _pieces(lab, 1)
-    samples = min(fmean(piece.samples for piece in pieces) for pieces in whole.values())
-    points = [_point(_pieces(lab, parts), samples / parts, 1) for parts in (8, 4, 2) if parts <= samples]
-    return points + [
-        _point(whole, samples * pooled, pooled) for pooled in (1, 2, 4) if pooled <= len(lab.cases)
-    ]
-
-
 class _Pieces(NamedTuple):
     """One batch at one norm, split into parts."""
 
     statistics: Statistics
     tokens_each: float
-    samples: int
+    samples: float
+
+
+def tid_by_batch_size(lab: Lab) -> list[BatchSize]:
+    """In the layer with the highest mean TID.
+
+    Smaller batches are run as such. Larger ones are pooled from the statistics of those given.
+    """
+    whole = _pieces(lab, 1)
+    key = max(whole, key=lambda key: _point(key, whole[key]).mean_tid)
+    samples = _point(key, whole[key]).samples
+    smaller = (_pieces(lab, parts).get(key) for parts in (8, 4, 2) if parts <= samples)
+    points = [_point(key, batches) for batches in smaller if batches]
+    return points + [_point(key, whole[key], pooled) for pooled in (1, 2, 4) if pooled <= len(whole[key])]
 
 
 def _pieces(lab: Lab, parts: int) -> dict[Key, list[_Pieces]]:
     def read(visit: Visit) -> _Pieces:
         statistics = split_statistics(visit, visit.mask, parts)
-        return _Pieces(statistics, visit.count / len(statistics.mean), visit.x.shape[visit.sample_axis])
+        made = len(statistics.mean)
+        return _Pieces(statistics, visit.count / made, visit.x.shape[visit.sample_axis] / made)
 
     return {key: list(by_case.values()) for key, by_case in lab.collect(in_parts(parts), read).items()}
 
 
-def _point(by_key: dict[Key, list[_Pieces]], samples: float, pooled: int) -> BatchSize:
-    tids, floors = [], []
-    for (site, _), batches in by_key.items():
-        for start in range(0, max(1, len(batches) - pooled + 1), pooled):
-            group = batches[start : start + pooled]
-            statistics = average([pieces.statistics for pieces in group])
-            tids.append(float(discrepancy(statistics, site.running, site.module.eps)[:, 0].mean()))
-            floors.append(sum(pieces.tokens_each for pieces in group) ** -0.5)
-    return BatchSize(samples=samples, mean_tid=fmean(tids), floor=fmean(floors))
+def _point(key: Key, batches: list[_Pieces], pooled: int = 1) -> BatchSize:
+    site, _ = key
+    groups = [batches[start : start + pooled] for start in range(0, len(batches) - pooled + 1, pooled)]
+    averages = (average([pieces.statistics for pieces in group]) for group in groups)
+    return BatchSize(
+        layer=site.name,
+        samples=pooled * fmean(pieces.samples for pieces in batches),
+        mean_tid=fmean(
+            float(discrepancy(one, site.running, site.module.eps)[:, 0].mean()) for one in averages
+        ),
+        floor=fmean(sum(pieces.tokens_each for pieces in group) ** -0.5 for group in groups),
+    )

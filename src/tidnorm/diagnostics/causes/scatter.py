@@ -49,33 +49,32 @@ def measure_scatter(lab: Lab, skip_padding: bool) -> Scatter:
     """Halving a batch doubles the sampling variance and keeps its make-up. The halves' outputs therefore
     differ from the whole batch's by just the whole batch's own sampling noise."""
 
-    def mask_of(visit: Visit) -> Tensor | None:
-        return visit.real if skip_padding else visit.mask
-
     def whole(visit: Visit) -> Statistics:
         return statistics_of(visit.x, visit.real) if skip_padding else visit.statistics
 
+    def halved(visit: Visit) -> Statistics:
+        return split_statistics(visit, visit.real if skip_padding else visit.mask, 2)
+
     def record(visit: Visit) -> Record:
         statistics, samples = whole(visit), visit.x.shape[visit.sample_axis]
-        halves = split_statistics(visit, mask_of(visit), 2)
-        noise = discrepancy(halves, statistics, visit.site.module.eps).mean(0)
+        pair = halves.get(visit.key, {}).get(visit.case) if samples > 1 else None
+        noise = None if pair is None else discrepancy(pair, statistics, visit.site.module.eps).mean(0)
         tokens = visit.count if visit.real is None else int(visit.real.sum())
-        length = tokens / samples if visit.x.ndim > 2 else None
-        return Record(statistics, visit.count, samples, length, noise if samples > 1 else None)
+        return Record(statistics, visit.count, samples, tokens / samples if visit.x.ndim > 2 else None, noise)
 
-    rule = using(whole)
+    rule, halves = using(whole), lab.collect(in_parts(2, skip_padding), halved)
     records = lab.collect(rule, record)
     settled = {key: average([r.statistics for r in by_case.values()]) for key, by_case in records.items()}
     total, noise = lab.distances(rule, fixed(settled), in_parts(2, skip_padding))
     batches = len(lab.cases)
-    halved = fmean(r.samples > 1 for by_case in records.values() for r in by_case.values())
+    splittable = fmean(r.samples > 1 for by_case in records.values() for r in by_case.values())
     return Scatter(
         rule,
         records,
         settled,
         # Each batch has drawn the average toward itself.
         total * math.sqrt(batches / (batches - 1)) if batches > 1 else None,
-        noise if halved > 0.5 else None,
+        noise if splittable > 0.5 else None,
     )
 
 
