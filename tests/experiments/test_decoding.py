@@ -11,8 +11,10 @@ from tidnorm.experiments.vocabulary import END
 @pytest.fixture(params=["post", "pre"])
 def model(request):
     model, _ = random_model("translate", norm="bn", norm_scope="everywhere", placement=request.param)
-    with torch.no_grad():  # So that some sentences end by themselves and others at their limit.
-        model.head.bias[END] += 2.5 - model(**source_and_target())[..., END].mean()
+    model.head = torch.nn.Linear(32, 7).double()  # A random head that is tied only repeats its input.
+    with torch.no_grad():
+        # With every token about as likely, some sentences end by themselves and others at their limit.
+        model.head.bias -= model(**source_and_target()).mean((0, 1))
         yield model
 
 

@@ -1,4 +1,4 @@
-"""The built-in data: sentences from the standard library's docstrings, with case and punctuation to restore."""
+"""The built-in data: the standard library's docstrings, with their case and punctuation to restore."""
 
 import re
 import sysconfig

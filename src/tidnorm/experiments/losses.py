@@ -1,4 +1,4 @@
-"""Cross-entropy sums. Each function returns the label-smoothed loss and the plain one, which has no gradient."""
+"""Cross-entropy sums: the label-smoothed loss, and beside it the plain one, which has no gradient."""
 
 from typing import Any
 

@@ -15,7 +15,7 @@ DEFAULT_NORMS = "ln,bn,rbn,balanced"
 def plan_comparison(
     data: Path | None, overrides: dict[str, Any], seeds: int, reading: dict[str, str]
 ) -> tuple[Dataset, list[Settings]]:
-    """`overrides` are settings, of which `norm` and `placement` may list several. `reading` is for the reader."""
+    """Of the `overrides`, `norm` and `placement` may list several. `reading` goes to the reader."""
     overrides = dict(overrides)
     task, preset = overrides.pop("task", None), overrides.pop("preset", "tiny")
     norms = _listed("norm", overrides.pop("norm", DEFAULT_NORMS))

@@ -13,27 +13,20 @@ _DEFAULTS = {field.name: field.default for field in fields(Settings)}
 
 # What holds for a task at every size.
 _TASKS: dict[str, dict[str, Any]] = {
-    "tag": {"convolution": True, "vocab_size": 30_000, "token_dropout": 0.05},
-    "classify": {"max_length": 256, "token_dropout": 0.2},
+    "tag": {"convolution": True, "vocab_size": 30_000, "token_dropout": 0.1},
+    "classify": {"max_length": 256, "token_dropout": 0.3},
     "lm": {"vocab_size": 10_000, "max_length": 32, "order": "shuffled"},
     "translate": {"label_smoothing": 0.1},
     "image": {"order": "shuffled", "weight_decay": 0.05},
 }
 
+_NARROW = {"heads": 2, "layers": 2, "dropout": 0.0, "batch_size": 64}
 _TINY: dict[str, dict[str, Any]] = {
-    "tag": {"batch_tokens": 4096},
-    "classify": {"layers": 2, "batch_size": 64, "batch_tokens": 4096, "learning_rate": 2e-3},
-    "lm": {"layers": 2, "dropout": 0.0, "learning_rate": 6e-3},
-    "translate": {
-        "vocab_size": 4000,
-        "layers": 2,
-        "dropout": 0.0,
-        "steps": 1500,
-        "batch_size": 64,
-        "batch_tokens": 1536,
-        "learning_rate": 6e-3,
-    },
-    "image": {"dropout": 0.0, "batch_size": 64, "learning_rate": 2e-3},
+    "tag": {"layers": 4, "dropout": 0.0, "batch_tokens": 4096, "learning_rate": 5e-3},
+    "classify": _NARROW | {"steps": 600, "batch_tokens": 4096, "learning_rate": 2e-3},
+    "lm": _NARROW | {"dropout": 0.1, "batch_size": 32, "learning_rate": 6e-3},
+    "translate": _NARROW | {"vocab_size": 4000, "steps": 1500, "batch_tokens": 1536, "learning_rate": 6e-3},
+    "image": _NARROW | {"layers": 3, "learning_rate": 2e-3},
 }
 
 _WIDE = {"width": 256, "feedforward": 1024, "layers": 4, "learning_rate": 7e-4, "precision": "bf16"}

@@ -74,7 +74,7 @@ class Step:
             },
         ]
         self._optimizer = torch.optim.AdamW(
-            groups, betas=(0.9, 0.98), weight_decay=settings.weight_decay, fused=True, capturable=on_gpu
+            groups, betas=(0.9, 0.98), weight_decay=settings.weight_decay, fused=True
         )
         self._scaler = torch.amp.GradScaler(device.type, enabled=settings.precision == "fp16")
 
@@ -86,8 +86,7 @@ class Step:
     def running(self, first: int) -> Iterator[None]:
         self._index.fill_(first)
         self._first_row.fill_(sum(shape[0] for shape in self._shapes[:first]))
-        for group in self._optimizer.param_groups:
-            group["lr"] = self._rate
+        self._configure(lr=self._rate)
         if not self._graphed:
             yield
             return
@@ -123,8 +122,6 @@ class Step:
         return {"optimizer": self._optimizer.state_dict(), "scaler": self._scaler.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        for group in state["optimizer"]["param_groups"]:
-            group["capturable"] = self._optimizer.defaults["capturable"]  # The device may have changed.
         self._optimizer.load_state_dict(state["optimizer"])
         self._scaler.load_state_dict(state["scaler"])
 
@@ -156,12 +153,18 @@ class Step:
         # Nothing that a step allocates is read after it, so the graphs can share their memory.
         pool = next((graph.pool() for graph in self._graphs.values()), None)
         graph = torch.cuda.CUDAGraph()
+        self._configure(capturable=True)  # The fused update is the same, but warns if this is on otherwise.
         graph.capture_begin(pool=pool)
         try:
             self._update(shape)
         finally:
             graph.capture_end()
+        self._configure(capturable=False)
         return graph
+
+    def _configure(self, **options: object) -> None:
+        for group in self._optimizer.param_groups:
+            group.update(options)
 
     def _padded(self, lengths: list[int]) -> list[int]:
         return [bucket(max(lengths))] * len(lengths) if self._device.type == "cuda" else lengths

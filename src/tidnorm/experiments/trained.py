@@ -10,16 +10,17 @@ from typing import Any
 
 import torch
 from tokenizers import Tokenizer
-from torch import nn
+from torch import Tensor, nn
 
 from tidnorm.errors import InputError
 from tidnorm.experiments.docstrings import docstring_dataset
 from tidnorm.experiments.examples import Batch, model_inputs
+from tidnorm.experiments.losses import cross_entropy
 from tidnorm.experiments.readers import read_dataset
 from tidnorm.experiments.schedule import first_batches
 from tidnorm.experiments.settings import Settings
 from tidnorm.experiments.tasks import TASKS
-from tidnorm.experiments.tasks.base import Task, scoring
+from tidnorm.experiments.tasks.base import Task, label_count, scoring
 from tidnorm.files import write_text
 from tidnorm.surgery.storage import load, save
 
@@ -40,7 +41,7 @@ class Trained:
         return model_inputs(examples.take(rows, examples.longest(rows.numpy())))
 
     def batches(self, data: str | os.PathLike[str] | None, limit: int = 64, **reading: Any) -> list[Batch]:
-        """Keyword arguments drawn as in training from the training split of `data`, or of the built-in data."""
+        """Keyword arguments and `labels`, drawn as in training from `data` or from the built-in data."""
         settings = self.task.settings
         if data is not None:
             dataset = read_dataset(data, settings.task, image_size=settings.image_size, **reading)
@@ -49,9 +50,13 @@ class Trained:
         else:
             raise InputError(f"The built-in data is for tagging, not for {settings.task}. Pass a DATA path.")
         examples = self.task.encode(dataset.train, lambda note: None)
-        return [
-            model_inputs(batch) for batch in first_batches(examples, settings, limit, torch.device("cpu"))
-        ]
+        return first_batches(examples, settings, limit, torch.device("cpu"))
+
+    @staticmethod
+    def loss(logits: Tensor, batch: Batch) -> Tensor:
+        """The mean cross-entropy over the labels that the model knows."""
+        labels = {"labels": batch["labels"].to(logits.device)}
+        return cross_entropy(logits, **labels)[0] / label_count(labels).clamp(min=1)
 
     def predict(self, items: Iterable[Any], report: Callable[[str], None]) -> Iterator[str]:
         """A line for each line of text, or for each name and picture. A blank line stays blank."""

@@ -50,9 +50,7 @@ class LanguageModelling(Writing):
         for ids in token_ids(self.tokens, items):
             stream += [*ids, END]
         if unknown := stream.count(UNKNOWN):
-            report(
-                f"{unknown / (len(stream) - 1):.1%} of the tokens are {SPECIALS[UNKNOWN]}, and scored as that."
-            )
+            report(f"{unknown / (len(stream) - 1):.1%} of the tokens count as {SPECIALS[UNKNOWN]}.")
         lengths = windows(len(stream) - 1, self.settings.max_length)
         return Examples.of(Sequences.of(lengths, tokens=stream[:-1], labels=stream[1:]))
 
