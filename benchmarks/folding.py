@@ -182,7 +182,7 @@ def train(model, ids, labels, steps, checkpoint):
 
 @torch.no_grad()
 def rounding_losses(model, ids, labels, path):
-    """Accuracy in fp32, then for fp16 and int8: the relative error of the logits and the change in accuracy."""
+    """Accuracy in fp32, then for fp16 and int8: the relative error of the logits, the change in accuracy."""
     batches = [inputs(rows) for rows in ids.split(32)]
     tidnorm.export_onnx(model, batches[0], path, overwrite=True)
     quantize_dynamic(path, path)
@@ -219,9 +219,7 @@ def precision(options):
             rows.setdefault(name, []).append(
                 [left, *rounding_losses(model, *held_out, options.folder / "rounded.onnx")]
             )
-    print(
-        "| Model | Norms or multiply-adds | Accuracy | fp16 error | fp16 accuracy | int8 error | int8 accuracy |"
-    )
+    print("| Model | Norms left | Accuracy | fp16 error | fp16 accuracy | int8 error | int8 accuracy |")
     print("|---" * 7 + "|")
     for name, values in rows.items():
         print(

@@ -56,6 +56,16 @@ def test_leaves_the_original_as_it_was():
     torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
 
 
+def test_a_model_that_kept_a_tensor_from_training():
+    def remembering(m, x):
+        m.last = m.linear(m.norm(x))
+        return m.last
+
+    model = Program(remembering, norm=bn(), linear=nn.Linear(WIDTH, 2))
+    model(torch.randn(9, WIDTH)).sum().backward()
+    assert fold_report(fold(model, torch.randn(3, WIDTH))).removed == ["norm"]
+
+
 def test_max_scale_bounds_the_stored_stream():
     model = encoder(layers=6)
     for name in norms_in(model):

@@ -127,6 +127,10 @@ FOLD_AWAY = {
     "filled mean": lambda m, x, mask: m.a(
         m.norm(x).masked_fill(~mask[..., None], 0).sum(1) / mask.sum(1)[:, None]
     ),
+    "selected mean": lambda m, x, mask: m.a(
+        torch.where(mask[..., None], m.norm(x), 0).sum(1) / mask.sum(1)[:, None]
+    ),
+    "viewed after a transpose": lambda m, x, mask: m.a(m.norm(x.transpose(0, 1)).view(-1, C)),
     "two towers": lambda m, x, mask: m.a(m.norm(x)) * m.a(m.norm(x.flip(1))),
     "two norms in a row": lambda m, x, mask: m.a(m.norm2(m.norm(x))),
     "back into a linear": lambda m, x, mask: x + m.norm(m.bare(x)).tanh(),
@@ -147,6 +151,7 @@ STAY = {
     "output": (lambda m, x, mask: m.norm(x), "output of the model"),
     "activation": (lambda m, x, mask: m.a(m.norm(x).relu()), "relu"),
     "maximum": (lambda m, x, mask: m.a(m.norm(x).amax(1)), "amax"),
+    "stock, viewed": (lambda m, x, mask: m.stock(x.mT).view(len(x), -1), "view"),
     "sum": (lambda m, x, mask: m.a(m.norm(x).sum(1)), "summed"),
     "masked": (lambda m, x, mask: m.a(m.norm(x) * mask[..., None]), "masked"),
     "masked, plain mean": (lambda m, x, mask: m.a((m.norm(x) * mask[..., None]).mean(1)), "mean"),
@@ -192,8 +197,8 @@ def test_stays_and_says_why(name):
     function, reason = STAY[name]
     model = build(function)
     folded = fold(model, unpadded_square_example(), max_scale=None)
-    assert multiply_adds_in(folded) == ["norm"]
-    assert reason in fold_report(folded).left["norm"]
+    (norm,) = multiply_adds_in(folded)
+    assert reason in fold_report(folded).left[norm]
     assert_same_function(folded, model, *padded_input())
 
 

@@ -2,19 +2,21 @@
 
 import logging
 import warnings
+from dataclasses import replace
 from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 
-from tidnorm.batches import Batch
+from tidnorm.batches import Batch, device_of
 from tidnorm.errors import InputError, TidnormError
+from tidnorm.layers import Norm
 from tidnorm.surgery.fold import verify
 from tidnorm.surgery.fold.constraints import constrain
 from tidnorm.surgery.fold.graph import Graph
 from tidnorm.surgery.fold.guard import positional_names, rescaled_regions, switches_on, touched, wiring_of
-from tidnorm.surgery.fold.modules import Absorbed, ScaleShift, StandIn
-from tidnorm.surgery.fold.plan import Affine, Plan
+from tidnorm.surgery.fold.modules import Absorbed, Layout, ScaleShift, StandIn
+from tidnorm.surgery.fold.plan import Affine, Fate, Plan
 from tidnorm.surgery.fold.record import Folding, FoldReport, foldings, put
 from tidnorm.surgery.fold.rewrite import rewrite_maps
 from tidnorm.surgery.fold.source import read_norms, unfinished_training, working_copy
@@ -50,23 +52,45 @@ def fold(
         report = _fold_in_place(folded, example, untie, max_scale)
     for note in report.notes:
         warnings.warn(note, stacklevel=2)
-    _log.log(
-        logging.WARNING if report.left else logging.INFO,
-        "%s",
-        FoldReport(report.removed, report.left, report.error),
-    )
+    _log.log(logging.WARNING if report.left else logging.INFO, "%s", replace(report, notes=[]))
     return cast(Model, folded)
 
 
 def _fold_in_place(model: nn.Module, example: Batch, untie: bool, max_scale: float | None) -> FoldReport:
     norms, unfoldable = read_norms(model)
     _require_foldable(model, norms, unfoldable)
-    note = unfinished_training(model)
+    notes = list(filter(None, [unfinished_training(model)]))
     expected = _expected_output(model, example)
-    like = next((p for p in model.parameters() if p.is_floating_point()), expected[0]).new_empty(0)
-    put(model, {name: _scale_shift(model, name, affine, like) for name, affine in norms.items()})
+    dtype = next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.float32)
+    put(model, {name: _scale_shift(model, name, affine, dtype) for name, affine in norms.items()})
     ties = untie_all(model) if untie else []
 
+    graph, switches = _trace_example(model, example)
+    constrain(graph, model)
+    plan = Plan(graph, norms, max_scale, dtype)
+    biases = rewrite_maps(model, graph, plan)
+    put(model, {name: _stand_in(model, name, plan.fates[name]) for name in norms})
+    untied = retie_equal(model, ties)
+
+    staying = {name: fate.reason for name, fate in plan.fates.items() if fate.kind == "stays"}
+    left = {name: f"one multiply-add stays, because {why}" for name, why in staying.items()} | unfoldable
+    report = FoldReport([name for name in norms if name not in staying], left, notes=notes)
+    wiring = touched(wiring_of(graph, rescaled_regions(graph, model)))
+    Folding(report, biases, _entries(model, graph, plan), wiring, switches, untied).attach(model)
+
+    report.error, allowed = verify.distance(expected, verify.run(model, example)), verify.tolerance(dtype)
+    if not report.error <= allowed:
+        raise TidnormError(
+            f"The folded {type(model).__name__} differs from the original by {report.error:.1e} on the "
+            f"example, more than the {allowed:.0e} allowed in {dtype}. Its output may depend on earlier "
+            "calls, or part of it may be hidden from tracing (TorchScript, a C++ extension). "
+            "If the cause is rounding, fold in a wider dtype or with a lower max_scale."
+        )
+    return report
+
+
+def _trace_example(model: nn.Module, example: Batch) -> tuple[Graph, list[str]]:
+    """The graph of the example's call, and the switches that it turns on."""
     args, kwargs = verify.fresh_arguments(model, example)
     try:
         with verify.repeatable(model):
@@ -76,31 +100,7 @@ def _fold_in_place(model: nn.Module, example: Batch, untie: bool, max_scale: flo
             f"{type(model).__name__} does not run once its norms are replaced ({error}). "
             "It may use a norm's attributes instead of calling it."
         ) from error
-    constrain(graph, model)
-    plan = Plan(graph, norms, max_scale, like.dtype)
-    biases = rewrite_maps(model, graph, plan)
-    put(model, {name: _stand_in(model, name, plan, like) for name in norms})
-    if retie_equal(model, ties):
-        _forget_ties(model)
-
-    staying = {name: fate.reason for name, fate in plan.fates.items() if fate.kind == "stays"}
-    report = FoldReport(
-        removed=[name for name in norms if name not in staying],
-        left={name: f"one multiply-add stays, because {why}" for name, why in staying.items()} | unfoldable,
-        notes=[note] if note else [],
-    )
-    wiring = touched(wiring_of(graph, rescaled_regions(graph, model)))
-    switches = switches_on(model, dict(zip(positional_names(model.forward), args, strict=False)) | kwargs)
-    Folding(report, list(dict.fromkeys(biases)), _entries(model, graph, plan), wiring, switches).attach(model)
-    report.error = verify.distance(expected, verify.run(model, example))
-    if not report.error <= verify.tolerance(like.dtype):
-        raise TidnormError(
-            f"The folded {type(model).__name__} differs from the original by {report.error:.1e} on the example, "
-            f"more than the {verify.tolerance(like.dtype):.0e} allowed in {like.dtype}. Its output may depend on "
-            "earlier calls, or part of it may be hidden from tracing (TorchScript, a C++ extension). "
-            "If the cause is rounding, fold in a wider dtype or with a lower max_scale."
-        )
-    return report
+    return graph, switches_on(model, dict(zip(positional_names(model.forward), args, strict=False)) | kwargs)
 
 
 def _require_foldable(model: nn.Module, norms: dict[str, Affine], unfoldable: dict[str, str]) -> None:
@@ -125,7 +125,7 @@ def _expected_output(model: nn.Module, example: Batch) -> list[Tensor]:
     except Exception as error:
         raise InputError(
             f"{type(model).__name__} does not run on the example ({type(error).__name__}: {error}). "
-            "Pass a tensor, a tuple of positional arguments or a mapping of keyword arguments that it accepts."
+            "Pass its input as a tensor, a tuple of positional arguments or a mapping of keywords."
         ) from error
     if not any(tensor.isfinite().any() for tensor in expected):
         raise InputError(
@@ -134,22 +134,23 @@ def _expected_output(model: nn.Module, example: Batch) -> list[Tensor]:
     return expected
 
 
-def _scale_shift(model: nn.Module, name: str, affine: Affine, like: Tensor) -> ScaleShift:
-    # Stock batch norms have no such attribute, and always take channels first.
-    norm = model.get_submodule(name)
-    stand_in = ScaleShift(name, getattr(norm, "channels_first", True), len(affine.scale))
-    stand_in.to(like if norm.weight is None else norm.weight)
-    stand_in.scale.copy_(affine.scale)
-    stand_in.shift.copy_(affine.shift)
-    return stand_in
+def _scale_shift(model: nn.Module, name: str, affine: Affine, dtype: torch.dtype) -> ScaleShift:
+    """A stand-in that computes what the norm does, where the norm is."""
+    norm: Any = model.get_submodule(name)
+    if isinstance(norm, Norm):
+        layout = Layout(norm.channels_first, contiguous=not norm.channels_first)
+    else:  # Stock norms keep an image's memory format.
+        layout = Layout(channels_first=True, contiguous=isinstance(norm, nn.BatchNorm1d))
+    device = device_of(norm) or device_of(model)
+    stand_in = ScaleShift(name, layout, len(affine.scale))
+    return stand_in.to(device, dtype if norm.weight is None else norm.weight.dtype).set(*affine)
 
 
-def _stand_in(model: nn.Module, name: str, plan: Plan, like: Tensor) -> StandIn:
-    fate = plan.fates[name]
+def _stand_in(model: nn.Module, name: str, fate: Fate) -> StandIn:
+    traced = cast(ScaleShift, model.get_submodule(name))
     if fate.kind == "stays":
-        return _scale_shift(model, name, fate.affine, like)
-    traced: Any = model.get_submodule(name)
-    return Absorbed(name, traced.channels_first, onward=fate.kind == "onward").to(traced.weight)
+        return traced.set(*fate.affine)
+    return Absorbed(name, traced.layout, onward=fate.kind == "onward").to(traced.weight)
 
 
 def _entries(model: nn.Module, graph: Graph, plan: Plan) -> list[str]:
@@ -161,12 +162,3 @@ def _entries(model: nn.Module, graph: Graph, plan: Plan) -> list[str]:
         and any(isinstance(inner, Absorbed) and inner.onward for inner in model.get_submodule(name).modules())
     ]
     return list(dict.fromkeys(["", *parts]))
-
-
-def _forget_ties(model: nn.Module) -> None:
-    """Hugging Face's `tie_weights` would otherwise put the embedding back over the folded head."""
-    for module in model.modules():
-        if getattr(getattr(module, "config", None), "tie_word_embeddings", False):
-            module.config.tie_word_embeddings = False
-        if hasattr(module, "all_tied_weights_keys"):
-            module.all_tied_weights_keys = {}

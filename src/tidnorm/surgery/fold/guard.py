@@ -118,8 +118,11 @@ def switches_on(module: nn.Module, arguments: dict[str, Any]) -> list[str]:
 
 
 def _public_methods(model: nn.Module) -> list[str]:
-    own = [name for name, item in vars(type(model)).items() if inspect.isfunction(item)]
-    return ["forward", *(name for name in own if not name.startswith("_") and not hasattr(nn.Module, name))]
+    """Those defined in the model's own file. A framework's, such as `generate`, go through `forward`."""
+    kind = type(model)
+    own = {name for base in kind.__mro__ if base.__module__ == kind.__module__ for name in vars(base)}
+    public = (name for name in sorted(own) if not name.startswith("_") and not hasattr(nn.Module, name))
+    return ["forward", *(name for name in public if inspect.isfunction(inspect.getattr_static(kind, name)))]
 
 
 def _call(entry: _Entry, /, *args: Any, **kwargs: Any) -> Any:

@@ -1,6 +1,8 @@
 """What stands where a norm stood."""
 
 import threading
+from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -17,11 +19,21 @@ class _Calls(threading.local):
 calls = _Calls()
 
 
+@dataclass(frozen=True)
+class Layout:
+    """How the norm took and returned its tensor."""
+
+    channels_first: bool
+    contiguous: bool  # Its output was, whatever its input, and the model may count on that in a `view`.
+
+
 class StandIn(nn.Module):
-    def __init__(self, name: str, channels_first: bool) -> None:
+    weight: Tensor
+
+    def __init__(self, name: str, layout: Layout) -> None:
         super().__init__()
         self.name = name
-        self.channels_first = channels_first
+        self.layout = layout
         # Models read `norm.weight.dtype`.
         self.register_buffer("weight", torch.empty(0), persistent=False)
 
@@ -29,17 +41,21 @@ class StandIn(nn.Module):
 class ScaleShift(StandIn):
     """The multiply-add that stays where nothing can absorb a norm."""
 
-    def __init__(self, name: str, channels_first: bool, width: int) -> None:
-        super().__init__(name, channels_first)
+    def __init__(self, name: str, layout: Layout, width: int) -> None:
+        super().__init__(name, layout)
         self.scale = nn.Parameter(torch.ones(width))
         self.shift = nn.Parameter(torch.zeros(width))
 
+    def set(self, scale: Tensor, shift: Tensor) -> Self:
+        self.scale.data.copy_(scale)
+        self.shift.data.copy_(shift)
+        return self
+
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
-        scale, shift = self.scale, self.shift
-        if self.channels_first:
-            shape = [-1] + [1] * (x.ndim - 2)
-            scale, shift = scale.view(shape), shift.view(shape)
-        return torch.addcmul(shift, x, scale)
+        shape = [-1] + [1] * (x.ndim - 2) if self.layout.channels_first else None
+        scale, shift = (self.scale.view(shape), self.shift.view(shape)) if shape else (self.scale, self.shift)
+        y = torch.addcmul(shift, x, scale)
+        return y.contiguous() if self.layout.contiguous else y
 
     def extra_repr(self) -> str:
         return str(len(self.scale))
@@ -51,8 +67,8 @@ class Absorbed(StandIn, nn.Identity):
     If it went into the maps that follow (`onward`), what passes here is not the norm's output.
     """
 
-    def __init__(self, name: str, channels_first: bool, onward: bool) -> None:
-        super().__init__(name, channels_first)
+    def __init__(self, name: str, layout: Layout, onward: bool) -> None:
+        super().__init__(name, layout)
         self.onward = onward
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
@@ -61,4 +77,4 @@ class Absorbed(StandIn, nn.Identity):
                 f"{self.name} is folded into the weights after it, so this part of the folded model does not "
                 "compute true hidden states on its own. Call the whole model, or fold this part by itself."
             )
-        return x
+        return x.contiguous() if self.layout.contiguous else x

@@ -1,7 +1,7 @@
 """How a per-channel scale and shift passes through PyTorch's operations.
 
 The name of an operation says whether it can commute with them. Where the channels end up is found by running
-it on a tensor of channel numbers, so equal sizes (T = C) mislead nothing. Any other operation pins its inputs.
+it on a tensor of channel numbers, so equal sizes (T = C) mislead nothing. Other operations pin their inputs.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -102,8 +102,9 @@ def follow(operation: Operation, lookup: Lookup) -> Passage | None:
     name = operation.name
     if name in ("add", "sub"):
         return _add(operation, lookup)
-    if name in ("mul", "div", "masked_fill"):
-        return _weigh(operation, lookup)
+    if name in ("mul", "div", "masked_fill", "where"):
+        weighting = _as_weighting(operation)
+        return weighting and _weigh(*weighting, divide=name == "div", lookup=lookup)
     if name in _JOINS:
         return _move(operation, list(operation.args[0]), lookup)
     value = lookup(operation.args[0])
@@ -166,31 +167,38 @@ def _add(operation: Operation, lookup: Lookup) -> Passage | None:
     return [left, right], [_derived(left, shift=shift, writer=None)]
 
 
-def _weigh(operation: Operation, lookup: Lookup) -> Passage | None:
-    """Multiplication by a number, or by one weight per token."""
-    if len(operation.args) < 2 or operation.kwargs:
+def _as_weighting(operation: Operation) -> tuple[Tensor, Tensor | float] | None:
+    """The tensor and its factor, if the operation is a product, a quotient or a masking with zeros."""
+    if operation.kwargs:
         return None
-    tensor, factor = operation.args[:2]
-    if operation.name == "mul" and torch.as_tensor(factor).numel() > torch.as_tensor(tensor).numel():
-        tensor, factor = factor, tensor
+    match operation.name, operation.args:
+        case "mul", (one, other):
+            swap = torch.as_tensor(other).numel() > torch.as_tensor(one).numel()
+            return (other, one) if swap else (one, other)
+        case "div", (tensor, divisor):
+            return tensor, divisor
+        case "masked_fill", (tensor, hidden, int() | float() as filler) if filler == 0:
+            return tensor, ~hidden
+        case "where", (kept, tensor, int() | float() as filler) if filler == 0 and kept.dtype == torch.bool:
+            return tensor, kept
+    return None
+
+
+def _weigh(tensor: Tensor, factor: Tensor | float, divide: bool, lookup: Lookup) -> Passage | None:
+    """Multiplication by a number, or by one weight per token."""
     if (value := lookup(tensor)) is None:
         return None
     if not isinstance(factor, Tensor):
         if value.pooling or not factor:
             return None
-        shift = value.shift * factor if operation.name == "mul" else value.shift / factor
-        return [value], [_derived(value, shift=shift, writer=None)]
+        return [value], [_derived(value, shift=value.shift * factor ** (-1 if divide else 1), writer=None)]
     if factor.ndim >= -value.axis and factor.shape[value.axis] != 1:
         return None
-    if operation.name == "masked_fill":
-        if operation.args[2] != 0:
-            return None
-        factor = ~factor
     if value.shift == 0:
         return [value], [_derived(value, writer=None)]
     weights, summed, fractional = value.pooling or _unweighted(tensor)
-    weights = weights / factor if operation.name == "div" else weights * factor
-    fractional |= operation.name == "div" or bool((factor.float().frac() != 0).any())
+    weights = weights / factor if divide else weights * factor
+    fractional |= divide or bool((factor.float().frac() != 0).any())
     return [value], [_pooled(value, value.axis, Pooling(weights, summed, fractional))]
 
 

@@ -105,7 +105,7 @@ class Plan:
         if largest > self._max_in_dtype:
             return "its scale is zero, or out of the range of the model's dtype"
         if (inherited or self._writers[region]) and largest > self._max_scale:
-            return f"the residual stream would be rescaled {largest:.3g}-fold, past max_scale={self._max_scale:g}"
+            return f"the stream would be rescaled {largest:.3g}-fold, past max_scale={self._max_scale:g}"
         return None
 
 

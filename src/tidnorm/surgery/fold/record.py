@@ -7,7 +7,7 @@ from torch import nn
 
 from tidnorm.errors import InputError
 from tidnorm.surgery.fold.guard import Guard, Wiring
-from tidnorm.surgery.fold.modules import Absorbed, ScaleShift, StandIn
+from tidnorm.surgery.fold.modules import Absorbed, Layout, ScaleShift, StandIn
 from tidnorm.surgery.fold.rewrite import add_bias
 from tidnorm.surgery.install import disable_fused_paths, remove_routing
 from tidnorm.surgery.pretrained_guard import guard_pretrained
@@ -48,9 +48,12 @@ class Folding:
     entries: list[str]  # The modules that take and return true values, with rescaled ones inside.
     wiring: Wiring
     switches: list[str]
+    untied: bool
 
     def attach(self, model: nn.Module) -> None:
         setattr(model, _ATTRIBUTE, self)
+        if self.untied:
+            _forget_ties(model)
         if self.wiring:
             Guard(model, self.wiring, self.switches).install(self.entries)
         guard_pretrained(model, dict(model.named_parameters()))
@@ -83,12 +86,8 @@ def describe(model: nn.Module) -> dict[str, Any]:
     """The folded parts of a model, as plain data."""
     described = {}
     for name, folding in foldings(model).items():
-        norms = {}
-        for module in model.get_submodule(name).modules():
-            if isinstance(module, Absorbed):
-                norms[module.name] = {"channels_first": module.channels_first, "onward": module.onward}
-            elif isinstance(module, ScaleShift):
-                norms[module.name] = {"channels_first": module.channels_first, "width": len(module.scale)}
+        stand_ins = (part for part in model.get_submodule(name).modules() if isinstance(part, StandIn))
+        norms = {module.name: _describe_stand_in(module) for module in stand_ins}
         described[name] = {"norms": norms, **asdict(folding)}
     return described
 
@@ -98,9 +97,27 @@ def replay(model: nn.Module, described: dict[str, Any]) -> None:
     for name, data in described.items():
         part = model.get_submodule(name)
         remove_routing(part)
-        norms = data["norms"].items()
-        put(part, {key: (ScaleShift if "width" in shape else Absorbed)(key, **shape) for key, shape in norms})
+        put(part, {key: _build_stand_in(key, **norm) for key, norm in data["norms"].items()})
         for module in data["biases"]:
             add_bias(part.get_submodule(module))
-        report = FoldReport(**data["report"])
-        Folding(report, data["biases"], data["entries"], data["wiring"], data["switches"]).attach(part)
+        plain = {key: value for key, value in data.items() if key not in ("norms", "report")}
+        Folding(FoldReport(**data["report"]), **plain).attach(part)
+
+
+def _describe_stand_in(module: StandIn) -> dict[str, Any]:
+    own = {"width": len(module.scale)} if isinstance(module, ScaleShift) else {"onward": module.onward}
+    return asdict(module.layout) | own
+
+
+def _build_stand_in(name: str, channels_first: bool, contiguous: bool, **own: Any) -> StandIn:
+    return (ScaleShift if "width" in own else Absorbed)(name, Layout(channels_first, contiguous), **own)
+
+
+def _forget_ties(model: nn.Module) -> None:
+    """Hugging Face's `tie_weights` would otherwise put the embedding back over the folded head.
+
+    The config's flag is left alone, because some models scale their output by it.
+    """
+    for module in model.modules():
+        if hasattr(module, "_tied_weights_keys"):
+            vars(module).update(_tied_weights_keys={}, all_tied_weights_keys={})

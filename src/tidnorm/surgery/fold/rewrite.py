@@ -19,7 +19,7 @@ def rewrite_maps(model: nn.Module, graph: Graph, plan: Plan) -> list[str]:
             after = Affine(1 / stream.scale, torch.zeros_like(stream.scale))
         if before is not None or after is not None:
             gained += _rewrite(model, call, before, after)
-    return gained
+    return list(dict.fromkeys(gained))
 
 
 def _rewrite(model: nn.Module, call: Map, before: Affine | None, after: Affine | None) -> list[str]:

@@ -1,6 +1,7 @@
 """Read the model that is to be folded: a private copy of it, and what each of its norms computes."""
 
 import copy
+from typing import Any
 
 import torch
 from torch import nn
@@ -10,6 +11,7 @@ from tidnorm.errors import InputError
 from tidnorm.layers import BalancedBatchNorm, Norm
 from tidnorm.layers.recognise import find_norms
 from tidnorm.surgery.fold.plan import Affine
+from tidnorm.surgery.fold.trace import kept_tensors
 from tidnorm.surgery.install import remove_routing
 from tidnorm.surgery.wrappers import unwrap
 
@@ -21,7 +23,9 @@ def working_copy(model: nn.Module) -> nn.Module:
     model = unwrap(model)
     # A process group cannot be copied, and eval mode never uses it.
     groups = (getattr(module, key, None) for module in model.modules() for key in ("sync", "process_group"))
-    shared = {id(group): group for group in groups if "ProcessGroup" in type(group).__name__}
+    shared: dict[int, Any] = {id(group): group for group in groups if "ProcessGroup" in type(group).__name__}
+    # Nor can a tensor with a history, such as attention weights that a layer kept from its last step.
+    shared |= {id(tensor): tensor.detach() for _, tensor in kept_tensors(model) if not tensor.is_leaf}
     duplicate = copy.deepcopy(model, shared)
     if vars(duplicate).pop("_original_forward", None):  # Accelerate's mixed precision.
         del duplicate.forward
@@ -81,7 +85,7 @@ def unfinished_training(model: nn.Module) -> str | None:
         return None
     return (
         f"Training stopped before the freeze: {early[0].name} made {early[0].passes} of the "
-        f"{early[0].freeze_after} passes that lead to it, so the model may score worse than it did in training. "
+        f"{early[0].freeze_after} passes that lead to it, so the model may score worse than in training. "
         "To finish, call tidnorm.freeze(model) on the unfolded model, train for a quarter as many steps "
         "again, then fold."
     )

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from functools import partial
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -15,6 +16,8 @@ from tidnorm.surgery.fold.graph import Graph, NormCall, Region, Value
 from tidnorm.surgery.fold.maps import MapFinder, Site
 from tidnorm.surgery.fold.modules import StandIn
 from tidnorm.surgery.fold.operations import Operation, follow, tensors_in
+
+_KEPT_DEPTH = 4  # Reaches into a cache, but not through a trainer into its data.
 
 
 def trace(model: nn.Module, call: Callable[[], Any], inputs: Any, name: str = "") -> tuple[Graph, Any]:
@@ -30,18 +33,28 @@ def trace(model: nn.Module, call: Callable[[], Any], inputs: Any, name: str = ""
         with tracer:
             output = call()
     tracer.expose((output, inputs), "it is an output of the model")
-    for path, module in model.named_modules():
-        kept = [item for key, item in vars(module).items() if key not in ("_modules", "_parameters")]
-        tracer.expose(kept, f"{path or 'the model'} keeps it as an attribute")
+    for path, tensor in kept_tensors(model):
+        tracer.expose(tensor, f"{path or 'the model'} keeps it as an attribute")
     return tracer.graph, output
 
 
-def reachable_tensors(item: Any, seen: set[int] | None = None) -> Iterator[Tensor]:
+def kept_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """The tensors other than parameters that each module holds."""
+    seen: set[int] = set()
+    for name, module in model.named_modules():
+        for key, item in list(vars(module).items()):
+            if item is not None and key not in ("_modules", "_parameters"):
+                yield from ((name, tensor) for tensor in reachable_tensors(item, _KEPT_DEPTH, seen))
+
+
+def reachable_tensors(item: Any, depth: int = 32, seen: set[int] | None = None) -> Iterator[Tensor]:
     """The tensors in containers and in the attributes of plain objects, such as a key-value cache."""
     seen = set() if seen is None else seen
     if isinstance(item, Tensor):
         yield item
-    elif id(item) not in seen and not callable(item):
+    elif depth and not (
+        isinstance(item, int | float | str | ModuleType) or id(item) in seen or callable(item)
+    ):
         seen.add(id(item))
         if isinstance(item, Mapping):
             children = list(item.values())
@@ -51,7 +64,7 @@ def reachable_tensors(item: Any, seen: set[int] | None = None) -> Iterator[Tenso
             children = list(getattr(item, "__dict__", {}).values())
             children += [getattr(item, slot, None) for slot in getattr(type(item), "__slots__", ())]
         for child in children:
-            yield from reachable_tensors(child, seen)
+            yield from reachable_tensors(child, depth - 1, seen)
 
 
 def _is_leaf(module: nn.Module) -> bool:
@@ -144,7 +157,7 @@ class _Tracer(TorchFunctionMode):
         return value
 
     def _record_norm(self, module: StandIn, x: Tensor, output: Tensor) -> Tensor:
-        axis = 1 - x.ndim if module.channels_first else -1
+        axis = 1 - x.ndim if module.layout.channels_first else -1
         source = self._source(x, axis)
         if output is x:  # The two are different values, so they need different objects.
             output = x.clone() if self._maps.parameter_behind(x) else x[...]

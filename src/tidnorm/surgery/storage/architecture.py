@@ -2,6 +2,8 @@
 
 import json
 import sys
+from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -30,13 +32,23 @@ def describe(model: nn.Module) -> dict[str, Any]:
             "attention": pretrained.config._attn_implementation,
             "generation": generation and json.loads(generation.to_json_string()),
         }
+    elif kind.__module__.startswith("tidnorm.experiments."):
+        described["library"] = "tidnorm"
     return described
 
 
-def build(described: dict[str, Any]) -> nn.Module | None:
+def build(described: dict[str, Any], folder: Path) -> nn.Module | None:
     """A model of the described class with arbitrary weights, or None if only the user can make one."""
-    if described.get("library") != "transformers":
-        return None
+    if described.get("library") == "transformers":
+        return _build_pretrained(described)
+    if described.get("library") == "tidnorm":
+        # The one call up the layers, so that `tidnorm.load` opens what `tidnorm compare` wrote.
+        trained = import_module("tidnorm.experiments.trained")
+        return trained.load_trained(folder).model if trained.is_trained(folder) else None
+    return None
+
+
+def _build_pretrained(described: dict[str, Any]) -> nn.Module:
     transformers = import_extra("transformers", "transformers")
     name = described["class"]
     kind = getattr(transformers, name, None)

@@ -93,7 +93,7 @@ def load(folder: Folder, model: nn.Module | None = None) -> nn.Module:
 
     Args:
         model: A fresh instance, as it was before `convert` or after, which is changed in place. A Hugging
-            Face model needs none: it is rebuilt from its config, on the CPU.
+            Face model, or one from `tidnorm compare`, needs none: it is rebuilt on the CPU.
     """
     folder = Path(folder)
     recipe = _read_recipe(folder)
@@ -101,7 +101,7 @@ def load(folder: Folder, model: nn.Module | None = None) -> nn.Module:
     given = model is not None
     try:
         kind = recipe["architecture"]["class"]
-        model = architecture.build(recipe["architecture"]) if model is None else unwrap(model)
+        model = architecture.build(recipe["architecture"], folder) if model is None else unwrap(model)
         if model is None:
             raise InputError(
                 f"{folder} holds a {kind}, which cannot be rebuilt from a config. "
@@ -136,7 +136,7 @@ def read_metadata(folder: Folder) -> dict[str, Any]:
 def hand_written_class(folder: Folder) -> str | None:
     """The name of the saved model's class, if `load` needs an instance of it."""
     described = _read_recipe(Path(folder)).get("architecture", {})
-    return None if "library" in described else described.get("class")
+    return None if described.get("library") == "transformers" else described.get("class")
 
 
 def _read_recipe(folder: Path) -> dict[str, Any]:
@@ -155,8 +155,8 @@ def _read_recipe(folder: Path) -> dict[str, Any]:
         raise InputError(f"{path} is damaged: it has no format version. Copy or save the model again.")
     if version > FORMAT_VERSION:
         raise InputError(
-            f"{path} has format version {version}, newer than the {FORMAT_VERSION} that tidnorm {__version__} "
-            "reads. Upgrade tidnorm."
+            f"{path} has format version {version}, newer than the {FORMAT_VERSION} that tidnorm "
+            f"{__version__} reads. Upgrade tidnorm."
         )
     return recipe
 

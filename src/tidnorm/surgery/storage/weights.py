@@ -35,7 +35,7 @@ def collect(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, Any]]:
 
 
 def restore(model: nn.Module, tensors: dict[str, Tensor], layout: dict[str, Any]) -> None:
-    """Fill the model, with the saved ties and dtypes. Raises ValueError if the tensors are another model's."""
+    """Fill the model, with the saved ties and dtypes. Raises ValueError if they are another model's."""
     aliases = layout["aliases"]
     tensors = tensors | {name: tensors[first] for name, first in aliases.items()}
     _require_match(model.state_dict(), tensors)
