@@ -1,0 +1,59 @@
+"""What stands in for a norm while the student trains, and the frozen batch norm that it becomes."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from tidnorm.layers import BatchNorm, Norm
+from tidnorm.layers.recognise import TokenNorm
+
+_SMALLEST_EPS = 1e-12
+
+
+class StandIn(Norm):
+    """`weight * (scale * x + shift) + bias`. The weight and the bias stay the teacher's.
+
+    The scale and shift take the place of the token's own statistics, so they have the same size in every
+    model, and one learning rate serves.
+    """
+
+    teacher_gain: Tensor
+    teacher_bias: Tensor
+
+    def __init__(self, module: nn.Module, norm: TokenNorm, device: torch.device | None) -> None:
+        super().__init__(norm.width, affine=False)
+        self.norm = norm
+        zeros = torch.zeros(norm.width, device=device)
+        weight = getattr(module, norm.weight_name) + norm.weight_offset if norm.weight_name else zeros + 1
+        bias = getattr(module, norm.bias_name) if norm.bias_name else zeros
+        self.register_buffer("teacher_gain", weight.detach().clone())
+        self.register_buffer("teacher_bias", bias.detach().clone())
+        self.register_buffer("error_weights", zeros + 1)
+        self.log_scale = nn.Parameter(zeros.clone())
+        self.shift = nn.Parameter(zeros.clone())
+        self.observer: Callable[[Tensor, Tensor, Tensor | None], None] | None = None
+
+    def _normalize(self, x: Tensor, mask: Tensor | None) -> Tensor:
+        gain = self.teacher_gain
+        y = torch.addcmul(self.teacher_bias + gain * self.shift, x, gain * self.log_scale.exp())
+        if self.observer is not None:
+            self.observer(x, y, mask)
+        return y
+
+    def standardised(self, x: Tensor) -> Tensor:
+        """What the teacher's norm makes of `x` before its weight and bias."""
+        x = x.float()
+        if self.norm.centred:
+            x = x - x.mean(-1, keepdim=True)
+        return x * (x.square().mean(-1, keepdim=True) + max(self.norm.eps, _SMALLEST_EPS)).rsqrt()
+
+    @torch.no_grad()
+    def copy_into(self, layer: BatchNorm) -> None:
+        """Make `layer`, which has the teacher's weight and bias, compute this map in training and eval mode."""
+        deviation = (-self.log_scale).exp()
+        layer.eps = min(layer.eps, float(deviation.min()) ** 2 / 2)
+        layer.running_var.copy_(deviation.square() - layer.eps)
+        layer.running_mean.copy_(-self.shift * deviation)
+        layer.num_batches_tracked.fill_(1)
+        layer.freeze()

@@ -1,0 +1,134 @@
+"""`distill`: a trained model's norms become frozen batch norms, and its outputs stay."""
+
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from tidnorm.batches import Batch
+from tidnorm.errors import InputError, TidnormError
+from tidnorm.layers.recognise import find_norms
+from tidnorm.surgery.distill.checkpoint import Checkpoint
+from tidnorm.surgery.distill.feed import Feed
+from tidnorm.surgery.distill.fidelity import DistillReport, compare, overflows_in_bf16
+from tidnorm.surgery.distill.linear import is_linear, matrix, untied_modules
+from tidnorm.surgery.distill.pair import Pair, cast
+from tidnorm.surgery.distill.recipe import Recipe, default_steps, steps_for_data
+from tidnorm.surgery.distill.training import Training
+from tidnorm.surgery.wrappers import unwrap
+
+_REPORT = "_tidnorm_distill_report"
+
+
+def distill(
+    model: nn.Module,
+    batches: Iterable[Batch],
+    *,
+    steps: int | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    tolerance: float = 0.5,
+    progress: bool = True,
+) -> nn.Module:
+    """Return an eval-mode copy of a trained model whose LayerNorms and RMSNorms are frozen batch norms.
+
+    The copy learns to give the model's own outputs, so `batches` need no labels. Some are held out, and
+    `distill_report` gives the distance on those. The copy can be fine-tuned further, and folded.
+
+    Args:
+        batches: Inputs like those that the model will get. They are read once, as far as the run needs.
+        steps: Gradient steps. The default follows from the size of the model and of the data.
+        checkpoint: A file for the run's state, written every two minutes and on Ctrl-C. The same call
+            resumes from it. It is left in place.
+        tolerance: The largest relative error, and KL in nats, on the held-out batches that is not a failure.
+        progress: Show the progress and the report on standard error.
+
+    Raises:
+        TidnormError: The copy is past `tolerance`, or gives a non-finite output where the model does not.
+    """
+    model = unwrap(model)
+    if steps is not None and (not isinstance(steps, int) or steps < 1):
+        raise InputError(f"steps must be a whole number of at least 1, not {steps!r}.")
+    if not tolerance > 0:
+        raise InputError(f"tolerance must be positive, not {tolerance!r}.")
+    if not (norms := find_norms(model)):
+        raise InputError(
+            f"{type(model).__name__} has no LayerNorm or RMSNorm module to replace. "
+            "If it is already distilled or converted, fold it."
+        )
+    recipe = Recipe()
+    weights = sum(matrix(layer).numel() for layer in untied_modules(model).values() if is_linear(layer))
+    with torch.inference_mode(False), _norms_called():
+        feed = Feed(model, batches, steps or default_steps(weights), recipe)
+        steps = steps or steps_for_data(default_steps(weights), feed.steps_per_epoch)
+        saved = None if checkpoint is None else Checkpoint(checkpoint, model, steps)
+        pair = Pair(model, norms, feed.held_out[0])
+        training = Training(pair, feed, recipe, steps)
+        training.run(saved, progress)
+        result = pair.result(model).eval()
+        report = _assess(model, result, pair, feed, training)
+    _require_whole(report, tolerance)
+    setattr(result, _REPORT, report)
+    if progress:
+        print(report, file=sys.stderr)
+    return result
+
+
+def distill_report(model: nn.Module) -> DistillReport:
+    """What `distill` measured on the model that it returned, before any further training."""
+    report = getattr(unwrap(model), _REPORT, None)
+    if report is None:
+        raise InputError(f"This {type(model).__name__} was not returned by distill, so it has no report.")
+    return report
+
+
+@contextmanager
+def _norms_called() -> Iterator[None]:
+    """In eval mode torch's own encoder would drop the padding, and compute its norms without calling them."""
+    enabled = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(enabled)
+
+
+def _assess(model: nn.Module, result: nn.Module, pair: Pair, feed: Feed, training: Training) -> DistillReport:
+    def mask_of(batch: Batch, output: Tensor) -> Tensor | None:
+        return pair.study(batch).mask_for(output)
+
+    dtype = next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.float32)
+    held_out = [cast(batch, dtype) for batch in feed.held_out]
+    checks = feed.odd.checks() if feed.odd else {}
+    logits = pair.gives_logits
+    odd = {kind: compare(model, result, some, mask_of, logits) for kind, some in checks.items()}
+    overflows = [kind for kind, fidelity in odd.items() if not fidelity.finite]
+    if checks and not overflows:
+        overflows = [f"{kind} in bfloat16" for kind in overflows_in_bf16(result, checks)]
+    return DistillReport(
+        held_out=compare(model, result, held_out, mask_of, logits),
+        odd=odd,
+        overflows=overflows,
+        norms=list(pair.stand_ins),
+        steps=training.step,
+        tokens=training.tokens,
+    )
+
+
+def _require_whole(report: DistillReport, tolerance: float) -> None:
+    held_out = report.held_out
+    if not held_out.finite or report.overflows:
+        inputs = ", ".join(report.overflows) if held_out.finite else "held-out"
+        problem, way_out = f"gives a NaN or an infinity on some inputs ({inputs})", ""
+    elif held_out.error > tolerance or (held_out.measure == "kl" and held_out.mean > tolerance):
+        kl = f" and a KL of {held_out.mean:.3g} nats" if held_out.measure == "kl" else ""
+        problem = f"has a relative error of {held_out.error:.3g}{kl} on the held-out inputs"
+        way_out = f", or accept it with a tolerance above {tolerance:g}"
+    else:
+        return
+    raise TidnormError(
+        f"After {report.steps:,} steps the distilled model {problem}, so it is not returned. "
+        f"Give it more steps or more varied inputs{way_out}."
+    )

@@ -1,0 +1,34 @@
+"""Linear layers, whichever way they store their matrix."""
+
+from collections import Counter
+
+from torch import Tensor, nn
+
+
+def is_linear(module: nn.Module) -> bool:
+    return isinstance(module, nn.Linear) or _is_transposed(module)
+
+
+def as_matrix(module: nn.Module, tensor: Tensor) -> Tensor:
+    """A view of the module's weight or its gradient, shaped (outputs, inputs)."""
+    return tensor.T if _is_transposed(module) else tensor
+
+
+def matrix(module: nn.Module) -> Tensor:
+    assert isinstance(module.weight, Tensor)
+    return as_matrix(module, module.weight.detach())
+
+
+def untied_modules(model: nn.Module) -> dict[str, nn.Module]:
+    """The linear layers and embeddings whose weight is a parameter that no other module shares."""
+    owners = Counter(id(p) for module in model.modules() for p in module.parameters(recurse=False))
+    return {
+        name: module
+        for name, module in model.named_modules()
+        if (is_linear(module) or isinstance(module, nn.Embedding))
+        and owners[id(module._parameters.get("weight"))] == 1
+    }
+
+
+def _is_transposed(module: nn.Module) -> bool:
+    return type(module).__name__ == "Conv1D" and hasattr(module, "nf")  # GPT-2's linear layer.

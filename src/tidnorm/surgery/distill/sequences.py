@@ -1,0 +1,100 @@
+"""Batches of token ids, taken apart into sequences and packed again with little padding."""
+
+import random
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+
+from tidnorm.batches import Batch
+
+# A sequence maps "input_ids", and "token_type_ids" if it has them, to vectors of one length.
+Tokens = dict[str, Tensor]
+
+_ALIGNED = ("input_ids", "token_type_ids")
+_DROPPED = ("attention_mask", "labels")
+
+
+def takes_token_ids(model: nn.Module) -> bool:
+    """Whether this is a Hugging Face text model, whose arguments have known meanings."""
+    return getattr(model, "main_input_name", None) == "input_ids" and hasattr(model, "config")
+
+
+def is_encoder_decoder(model: nn.Module) -> bool:
+    return bool(getattr(getattr(model, "config", None), "is_encoder_decoder", False))
+
+
+def padding_id(model: Any) -> int:
+    return getattr(model.config, "pad_token_id", None) or 0
+
+
+def position_limit(model: Any) -> int | None:
+    """The longest sequence that a Hugging Face model has positions for."""
+    limit = getattr(model.config, "max_position_embeddings", None) or getattr(
+        model.config, "n_positions", None
+    )
+    if not isinstance(limit, int) or limit < 1:
+        return None
+    for name, module in model.named_modules():
+        # RoBERTa counts positions from after its padding index.
+        if "position" in name and isinstance(module, nn.Embedding) and module.padding_idx is not None:
+            return min(limit, module.num_embeddings - module.padding_idx - 1)
+    return limit
+
+
+def unpack(batch: Batch) -> list[Tokens] | None:
+    """The batch's sequences without their padding, or None if it holds more than right-padded ids."""
+    if isinstance(batch, Tensor):
+        batch = {"input_ids": batch}
+    if not isinstance(batch, Mapping) or not {"input_ids"} <= set(batch) <= {*_ALIGNED, *_DROPPED}:
+        return None
+    ids, mask = batch["input_ids"], batch.get("attention_mask")
+    aligned = {key: batch[key] for key in _ALIGNED if key in batch}
+    tensors = [*aligned.values(), *([] if mask is None else [mask])]
+    if not all(
+        isinstance(tensor, Tensor) and tensor.ndim == 2 and tensor.shape == ids.shape for tensor in tensors
+    ):
+        return None
+    real = torch.ones_like(ids, dtype=torch.bool) if mask is None else mask != 0
+    if (real[:, 1:] > real[:, :-1]).any():
+        return None
+    aligned = {key: tensor.cpu().long() for key, tensor in aligned.items()}
+    return [
+        {key: tensor[row, :length].clone() for key, tensor in aligned.items()}
+        for row, length in enumerate(real.sum(1).tolist())
+        if length
+    ]
+
+
+def pad(sequences: Sequence[Tokens], filler: int) -> dict[str, Tensor]:
+    ids = [sequence["input_ids"] for sequence in sequences]
+    batch = {
+        "input_ids": pad_sequence(ids, batch_first=True, padding_value=filler),
+        "attention_mask": pad_sequence([torch.ones_like(row) for row in ids], batch_first=True),
+    }
+    if any("token_type_ids" in sequence for sequence in sequences):
+        types = [row.get("token_type_ids", torch.zeros_like(row["input_ids"])) for row in sequences]
+        batch["token_type_ids"] = pad_sequence(types, batch_first=True)
+    return batch
+
+
+def group(sequences: Iterable[Tokens], tokens: int, rng: random.Random) -> list[list[Tokens]]:
+    """Shuffled groups of sequences of like length, each of about `tokens` tokens once padded."""
+    shuffled = list(sequences)
+    rng.shuffle(shuffled)
+    groups = list(_runs(sorted(shuffled, key=lambda sequence: len(sequence["input_ids"])), tokens))
+    rng.shuffle(groups)
+    return groups
+
+
+def _runs(by_length: list[Tokens], tokens: int) -> Iterator[list[Tokens]]:
+    run: list[Tokens] = []
+    for sequence in by_length:
+        if run and (len(run) + 0.5) * len(sequence["input_ids"]) > tokens:
+            yield run
+            run = []
+        run.append(sequence)
+    if run:
+        yield run
