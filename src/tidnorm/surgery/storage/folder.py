@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from tidnorm import __version__
 from tidnorm.errors import InputError, TidnormError
-from tidnorm.files import atomic_path
+from tidnorm.files import atomic_path, write_text
 from tidnorm.surgery import install
 from tidnorm.surgery.fold import record
 from tidnorm.surgery.storage import architecture, weights
@@ -42,16 +42,8 @@ def save(
         files: The content of more files to write with the model, by name.
     """
     model, folder = unwrap(model), Path(folder)
-    tensors, layout = weights.collect(model)
-    recipe = {
-        "version": FORMAT_VERSION,
-        "written_by": f"tidnorm {__version__}",
-        "architecture": architecture.describe(model),
-        "norms": install.recipe(model),
-        "folding": record.describe(model),
-        "tensors": layout,
-        "metadata": dict(metadata or {}),
-    }
+    recipe = _recipe(model, metadata or {})
+    tensors = weights.collect(model, recipe["tensors"])
     try:
         contents = {**(files or {}), RECIPE: json.dumps(recipe, indent=1) + "\n"}
     except TypeError as error:
@@ -67,6 +59,23 @@ def save(
                 f"{folder} already holds {name}. Choose another folder, or delete that one first."
             )
     _write(folder, tensors, contents)
+
+
+def write_recipe(model: nn.Module, folder: Folder) -> None:
+    """Make a folder that `save_pretrained` has just written one that `load` opens."""
+    write_text(Path(folder) / RECIPE, json.dumps(_recipe(model, {}), indent=1) + "\n")
+
+
+def _recipe(model: nn.Module, metadata: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        "version": FORMAT_VERSION,
+        "written_by": f"tidnorm {__version__}",
+        "architecture": architecture.describe(model),
+        "norms": install.recipe(model),
+        "folding": record.describe(model),
+        "tensors": weights.layout_of(model),
+        "metadata": dict(metadata),
+    }
 
 
 def _write(folder: Path, tensors: dict[str, Tensor], contents: dict[str, str | bytes]) -> None:

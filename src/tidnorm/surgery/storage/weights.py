@@ -9,36 +9,42 @@ from tidnorm.errors import InputError
 from tidnorm.surgery.ties import tie, untie_all
 
 
-def collect(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """Each distinct tensor of the state dict, and what else `restore` needs as plain data."""
+def layout_of(model: nn.Module) -> dict[str, Any]:
+    """What `restore` needs besides the tensors, as plain data."""
+    state, names = model.state_dict(keep_vars=True), dict[int, str]()
+    aliases = {
+        name: first for name, item in state.items() if (first := names.setdefault(id(item), name)) != name
+    }
+    # The model rebuilds these itself, but a cast may have rounded them.
+    unsaved = {name: buffer for name, buffer in model.named_buffers() if name not in state}
+    dtypes = {name: _dtype_name(buffer) for name, buffer in unsaved.items() if buffer.is_floating_point()}
+    return {"aliases": aliases, "buffer_dtypes": dtypes}
+
+
+def collect(model: nn.Module, layout: dict[str, Any]) -> dict[str, Tensor]:
+    """Each distinct tensor of the state dict, in memory of its own."""
     tensors: dict[str, Tensor] = {}
-    aliases: dict[str, str] = {}
-    names: dict[int, str] = {}
     storages: set[int] = set()
-    state = model.state_dict(keep_vars=True)
-    for name, tensor in state.items():
+    for name, tensor in model.state_dict(keep_vars=True).items():
         if type(tensor) not in (Tensor, nn.Parameter) or tensor.is_meta or tensor.is_quantized:
             raise InputError(
                 f"{name} is not a plain tensor with values in it, and nothing else is saved without pickle. "
                 "Save the model before it is sharded, offloaded or quantised."
             )
-        if names.setdefault(id(tensor), name) != name:
-            aliases[name] = names[id(tensor)]
-            continue
-        storage = tensor.untyped_storage().data_ptr()
-        tensors[name] = tensor.detach().to("cpu", copy=storage in storages).contiguous()
-        storages.add(storage)
-    # The model rebuilds these itself, but a cast may have rounded them.
-    unsaved = {name: buffer for name, buffer in model.named_buffers() if name not in state}
-    dtypes = {name: _dtype_name(buffer) for name, buffer in unsaved.items() if buffer.is_floating_point()}
-    return tensors, {"aliases": aliases, "buffer_dtypes": dtypes}
+        if name not in layout["aliases"]:
+            storage = tensor.untyped_storage().data_ptr()
+            tensors[name] = tensor.detach().to("cpu", copy=storage in storages).contiguous()
+            storages.add(storage)
+    return tensors
 
 
 def restore(model: nn.Module, tensors: dict[str, Tensor], layout: dict[str, Any]) -> None:
     """Fill the model, with the saved ties and dtypes. Raises ValueError if they are another model's."""
     aliases = layout["aliases"]
-    tensors = tensors | {name: tensors[first] for name, first in aliases.items()}
-    _require_match(model.state_dict(), tensors)
+    # `save_pretrained` keeps a tied tensor under any one of its names.
+    tensors = {first: tensors[name] for name, first in aliases.items() if name in tensors} | tensors
+    tensors |= {name: tensors[first] for name, first in aliases.items() if first in tensors}
+    tensors = _matched(model.state_dict(), tensors)
     parameters = dict(model.named_parameters(remove_duplicate=False))
     if any(parameter.is_meta for parameter in parameters.values()):
         raise ValueError("its parameters are on the meta device")
@@ -60,11 +66,14 @@ def _dtype_name(item: Tensor | torch.dtype) -> str:
     return str(item.dtype if isinstance(item, Tensor) else item).removeprefix("torch.")
 
 
-def _require_match(expected: dict[str, Tensor], saved: dict[str, Tensor]) -> None:
-    for name in sorted(expected.keys() ^ saved.keys()):
+def _matched(expected: dict[str, Tensor], saved: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The saved tensors, without the leading axis that `pretrained_guard` gives some."""
+    if name := min(expected.keys() ^ saved.keys(), default=None):
         raise ValueError(f"only {'the saved model' if name in saved else 'this one'} has {name}")
+    matched = {}
     for name, tensor in saved.items():
-        if not nn.parameter.is_lazy(expected[name]) and tensor.shape != expected[name].shape:
-            raise ValueError(
-                f"{name} is {tuple(expected[name].shape)}, but was saved as {tuple(tensor.shape)}"
-            )
+        shape = tuple(tensor.shape if nn.parameter.is_lazy(expected[name]) else expected[name].shape)
+        if tensor.shape not in (shape, (1, *shape)):
+            raise ValueError(f"{name} is {shape}, but was saved as {tuple(tensor.shape)}")
+        matched[name] = tensor.view(shape)
+    return matched
