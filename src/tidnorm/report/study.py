@@ -15,8 +15,9 @@ from tidnorm.report.terminal import print_table, print_text
 from tidnorm.report.text import MISSING, count, listing, number, percent
 
 _MARKS = {"win": "▲", "tie": "=", "loss": "▼", "uninformative": "?"}
+_KEY = "Against LayerNorm: " + ", ".join(f"{mark} {name}" for name, mark in _MARKS.items())
 LEGEND = (
-    "Mean ± standard deviation over seeds. Against LayerNorm: ▲ win, = tie, ▼ loss, ? uninformative, "
+    f"Mean ± standard deviation over seeds. {_KEY}, "
     f"since LayerNorm does not clearly beat the trivial baseline. {RULE}"
 )
 
@@ -52,6 +53,8 @@ def write_study(study: Study, folder: Path) -> None:
 def print_study(study: Study) -> None:
     print_text(f"\n{study.plan['title']}\n", "bold")
     print_table(_table(study))
+    if study.rivals:
+        print_text(f"{_KEY}.", "dim")
     for finding in _findings(study):
         print_text(finding)
     for warning in _warnings(study):

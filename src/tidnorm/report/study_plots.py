@@ -103,7 +103,7 @@ def _gains(study: Study, ended: list[Setting]) -> Iterator[Plot]:
                 _series(study, column, [_gain(one, column) for one in settings]) for column in study.rivals
             ],
             categories=[setting.where["data"] for setting in settings],
-            y_label="Fall in perplexity, %" if perplexity else "Points",
+            y_label="Gain, % of perplexity" if perplexity else "Gain, points",
         )
 
 

@@ -15,7 +15,7 @@ from tidnorm.report.table import Table
 from tidnorm.report.text import visible
 
 _STYLES = {"win": "green", "loss": "red"}
-_ASCII = str.maketrans({"−": "-", "–": "-", "·": "|", "±": "+-"})
+_ASCII = str.maketrans({"−": "-", "–": "-", "·": "|", "±": "+-", "▲": "^", "▼": "v"})
 
 
 def _text(text: str, style: str = "") -> Text:

@@ -27,7 +27,15 @@ class Job:
 
     @property
     def title(self) -> str:
-        return f"{self.data}, {self.settings.norm}, {self.settings.placement}, seed {self.settings.seed}"
+        """The data, the norm and the seed, with whatever departs from the preset."""
+        settings = self.settings
+        usual = settings_for(settings.task, settings.preset, placement=settings.placement, save_model=False)
+        changed = [
+            f"{name} {value}"
+            for name, value in settings.identity.items()
+            if value != getattr(usual, name) and name not in ("norm", "seed")
+        ]
+        return ", ".join([self.data, settings.norm, settings.placement, *changed, f"seed {settings.seed}"])
 
     @property
     def cost(self) -> float:
