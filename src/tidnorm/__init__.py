@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     )
     from tidnorm.surgery.conversion import describe
     from tidnorm.surgery.convert import convert, set_mask
-    from tidnorm.surgery.distill import distill
+    from tidnorm.surgery.distill import distill, distill_report
     from tidnorm.surgery.export import export_onnx
     from tidnorm.surgery.fold import fold, fold_report
     from tidnorm.surgery.storage import load, save
@@ -46,6 +46,7 @@ __all__ = [
     "describe",
     "diagnose",
     "distill",
+    "distill_report",
     "export_onnx",
     "fold",
     "fold_report",
@@ -68,6 +69,7 @@ _MODULES = {
     "describe": "surgery.conversion",
     "diagnose": "diagnostics.diagnose",
     "distill": "surgery.distill",
+    "distill_report": "surgery.distill",
     "export_onnx": "surgery.export",
     "fold": "surgery.fold",
     "fold_report": "surgery.fold",

@@ -9,6 +9,7 @@ import typer
 
 from tidnorm.cli.compare import compare
 from tidnorm.cli.diagnose import diagnose
+from tidnorm.cli.distill import distill
 from tidnorm.cli.export import export
 from tidnorm.cli.predict import predict
 from tidnorm.cli.study import study
@@ -17,6 +18,7 @@ from tidnorm.errors import TidnormError
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(compare)
 app.command()(diagnose)
+app.command()(distill)
 app.command()(export)
 app.command()(predict)
 app.command()(study)

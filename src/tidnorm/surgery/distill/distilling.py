@@ -14,7 +14,6 @@ from tidnorm.layers.recognise import find_norms
 from tidnorm.surgery.distill.checkpoint import Checkpoint
 from tidnorm.surgery.distill.feed import Feed
 from tidnorm.surgery.distill.fidelity import DistillReport, compare, overflows_in_bf16
-from tidnorm.surgery.distill.linear import is_linear, matrix, untied_modules
 from tidnorm.surgery.distill.pair import Pair, cast
 from tidnorm.surgery.distill.recipe import Recipe, default_steps, steps_for_data
 from tidnorm.surgery.distill.training import Training
@@ -43,7 +42,7 @@ def distill(
         checkpoint: A file for the run's state, written every two minutes and on Ctrl-C. The same call
             resumes from it. It is left in place.
         tolerance: The largest relative error, and KL in nats, on the held-out batches that is not a failure.
-        progress: Show the progress and the report on standard error.
+        progress: Show the progress and the held-out distance on standard error.
 
     Raises:
         TidnormError: The copy is past `tolerance`, or gives a non-finite output where the model does not.
@@ -59,10 +58,9 @@ def distill(
             "If it is already distilled or converted, fold it."
         )
     recipe = Recipe()
-    weights = sum(matrix(layer).numel() for layer in untied_modules(model).values() if is_linear(layer))
     with torch.inference_mode(False), _norms_called():
-        feed = Feed(model, batches, steps or default_steps(weights), recipe)
-        steps = steps or steps_for_data(default_steps(weights), feed.steps_per_epoch)
+        feed = Feed(model, batches, steps or default_steps(model), recipe)
+        steps = steps or steps_for_data(default_steps(model), feed.steps_per_epoch)
         saved = None if checkpoint is None else Checkpoint(checkpoint, model, steps)
         pair = Pair(model, norms, feed.held_out[0])
         training = Training(pair, feed, recipe, steps)
@@ -72,7 +70,7 @@ def distill(
     _require_whole(report, tolerance)
     setattr(result, _REPORT, report)
     if progress:
-        print(report, file=sys.stderr)
+        print(report.summary, file=sys.stderr)
     return result
 
 

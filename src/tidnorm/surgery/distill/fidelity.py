@@ -57,6 +57,11 @@ class DistillReport:
     steps: int
     tokens: int
 
+    @property
+    def summary(self) -> str:
+        row = self.held_out
+        return f"{_MEASURES[row.measure]}, held out: mean {row.mean:.4f}, worst example {row.worst:.4f}."
+
     def __str__(self) -> str:
         lines = [
             f"Replaced {len(self.norms)} norms in {self.steps:,} steps, on {self.tokens:,} tokens.",

@@ -2,6 +2,10 @@
 
 from dataclasses import dataclass
 
+from torch import nn
+
+from tidnorm.surgery.distill.linear import is_linear, matrix, untied_modules
+
 _WEIGHT_STEPS = 2.3e10  # Steps times weights: about the same work for any model between the limits.
 _FEWEST_STEPS, _MOST_STEPS = 550, 2200
 _MOST_EPOCHS = 10
@@ -29,7 +33,8 @@ class Recipe:
     output_damping: float = 0.3
 
 
-def default_steps(weights: int) -> int:
+def default_steps(model: nn.Module) -> int:
+    weights = sum(matrix(layer).numel() for layer in untied_modules(model).values() if is_linear(layer))
     return int(min(max(_WEIGHT_STEPS / max(weights, 1), _FEWEST_STEPS), _MOST_STEPS))
 
 

@@ -1,8 +1,8 @@
 """Batches of token ids, taken apart into sequences and packed again with little padding."""
 
 import random
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,7 @@ from tidnorm.batches import Batch
 
 # A sequence maps "input_ids", and "token_type_ids" if it has them, to vectors of one length.
 Tokens = dict[str, Tensor]
+Item = TypeVar("Item")
 
 _ALIGNED = ("input_ids", "token_type_ids")
 _DROPPED = ("attention_mask", "labels")
@@ -84,17 +85,18 @@ def group(sequences: Iterable[Tokens], tokens: int, rng: random.Random) -> list[
     """Shuffled groups of sequences of like length, each of about `tokens` tokens once padded."""
     shuffled = list(sequences)
     rng.shuffle(shuffled)
-    groups = list(_runs(sorted(shuffled, key=lambda sequence: len(sequence["input_ids"])), tokens))
+    groups = list(runs(shuffled, lambda sequence: len(sequence["input_ids"]), tokens))
     rng.shuffle(groups)
     return groups
 
 
-def _runs(by_length: list[Tokens], tokens: int) -> Iterator[list[Tokens]]:
-    run: list[Tokens] = []
-    for sequence in by_length:
-        if run and (len(run) + 0.5) * len(sequence["input_ids"]) > tokens:
+def runs(items: Iterable[Item], length: Callable[[Item], int], tokens: int) -> Iterator[list[Item]]:
+    """Sort by length, and cut into runs of about `tokens` tokens once padded."""
+    run: list[Item] = []
+    for item in sorted(items, key=length):
+        if run and (len(run) + 0.5) * length(item) > tokens:
             yield run
             run = []
-        run.append(sequence)
+        run.append(item)
     if run:
         yield run

@@ -1,0 +1,48 @@
+"""`tidnorm distill`."""
+
+import logging
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Exit, Option, echo
+
+from tidnorm.errors import InputError
+
+
+def distill(
+    model: Annotated[str, Argument(help="A Hugging Face text model: its name on the hub, or its folder.")],
+    text: Annotated[Path, Option(help="UTF-8 text like the model's inputs, plain or gzipped, of any size.")],
+    out: Annotated[Path, Option(help="A new folder for the model. The same command resumes a run there.")],
+    steps: Annotated[
+        int | None, Option(min=1, help="Steps of about 1,000 tokens. The default follows the model's size.")
+    ] = None,
+    tolerance: Annotated[
+        float, Option(help="The largest relative error, and KL, on held-out text that is not a failure.")
+    ] = 0.5,
+    fold: Annotated[bool, Option(help="Leave the model unfolded to fine-tune it further.")] = True,
+    max_scale: Annotated[
+        float | None,
+        Option(
+            min=1, help="Limit on rescaling a Post-Norm stream. The default suits fp16 and int8; inf is none."
+        ),
+    ] = None,
+    untie: Annotated[bool, Option("--untie", help="Fold into a copy of a tied output matrix.")] = False,
+) -> None:
+    """Remove every norm from a pretrained model, using unlabelled text."""
+    folding: dict[str, Any] = {} if max_scale is None else {"max_scale": max_scale}
+    folding |= {"untie": True} if untie else {}
+    if folding and not fold:
+        raise InputError("--max-scale and --untie are options of folding. Leave them out with --no-fold.")
+    from tidnorm.pretrained.job import CHECKPOINT, distill_to_folder
+    from tidnorm.report.text import visible
+
+    logging.getLogger("tidnorm").setLevel(logging.ERROR)  # The report says the same.
+    try:
+        report = distill_to_folder(
+            model, text, out, steps=steps, tolerance=tolerance, folding=folding if fold else None
+        )
+    except KeyboardInterrupt:
+        way_on = "go on from here" if (out / CHECKPOINT).exists() else "start again"
+        echo(f"tidnorm: interrupted. Run the same command to {way_on}.", err=True)
+        raise Exit(130) from None
+    echo(visible(f"{report}\nWrote {out}"))
