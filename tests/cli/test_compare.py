@@ -10,12 +10,14 @@ import pytest
 from filelock import FileLock
 from safetensors.torch import load_file
 from support.toy_tasks import SMALL, write_reviews
+from torch.nn.functional import cross_entropy
 from torch.testing import assert_close
 from typer.testing import CliRunner
 
-from tidnorm import InputError, TidnormError
+from tidnorm import InputError, TidnormError, load
 from tidnorm.cli import app
 from tidnorm.experiments.step import Step
+from tidnorm.experiments.trained import load_trained
 
 COMPARE = ["compare", "reviews.csv", "--config", "small.toml"]
 
@@ -72,6 +74,10 @@ def test_a_comparison_writes_its_results_report_and_models():
     assert all(runs[1][key] > 0 for key in ("score", "score_batch_stats", "mean_tid", "var_tid", "gap"))
     assert "<svg" in Path("out/report.html").read_text(encoding="utf-8")
     assert tidnorm("predict", "out/models/bn-pre-1", stdin="purr\n") in ("cat\n", "dog\n")
+    trained = load_trained("out/models/bn-pre-1")
+    (batch,) = trained.batches("reviews.csv", limit=1)
+    logits = load("out/models/bn-pre-1")(batch["tokens"], batch["mask"])
+    assert_close(trained.loss(logits, batch), cross_entropy(logits, batch["labels"]))
     with pytest.raises(InputError, match="Pass one of its models"):
         tidnorm("predict", "out")
 
@@ -108,7 +114,7 @@ def test_a_folder_in_use_is_refused():
 def test_bad_input_is_named_before_anything_is_written(arguments, message):
     with pytest.raises(InputError, match=message):
         tidnorm("compare", *arguments)
-    assert sorted(os.listdir()) == ["reviews.csv", "small.toml"]
+    assert sorted(path.name for path in Path().iterdir()) == ["reviews.csv", "small.toml"]
 
 
 @pytest.mark.parametrize("fault", ["interrupt", "full disk"])
@@ -176,7 +182,8 @@ def test_a_killed_process_resumes_to_the_same_weights():
     assert_close(weights("killed", "balanced"), weights("alone", "balanced"), rtol=0, atol=0)
 
 
-def test_two_processes_train_as_one_does():
+def test_two_processes_train_as_one_does(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
     write_config(dropout=0, token_dropout=0, batch_size=15, steps=10, learning_rate=0.003, penalty_weight=1)
     arguments = [*COMPARE, "--norms", "rbn,balanced", "--out"]
     launch = ["torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d", "--local-addr=127.0.0.1"]

@@ -157,9 +157,23 @@ def test_a_diverged_run_is_recorded_and_leaves_no_model(norm, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize("spoiled_step", [30, 39], ids=["before the freeze", "last"])
+def test_weights_that_fail_between_two_checks_count_as_diverged(spoiled_step, monkeypatch):
+    step = Step.__call__
+
+    def spoiling(self, index):
+        step(self, index)
+        if index == spoiled_step:
+            self._parameters[0].detach().fill_(math.nan)
+
+    monkeypatch.setattr(Step, "__call__", spoiling)
+    assert train("tag", steps=40, recalibrate=True, conditioning=True)["status"] == "diverged"
+
+
+@pytest.mark.parametrize("precision", ["bf16", pytest.param("fp16", marks=needs_gpu)])
 def test_mixed_precision_follows_full_precision(precision):
-    full, mixed = (train("translate", steps=5, precision=each)["loss"] for each in ("fp32", precision))
+    runs = (train("translate", steps=10, device="auto", precision=each) for each in ("fp32", precision))
+    full, mixed = (result["loss"] for result in runs)
     assert mixed != full
     assert mixed == pytest.approx(full, rel=0.1)
 

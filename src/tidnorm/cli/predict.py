@@ -1,5 +1,6 @@
 """`tidnorm predict`."""
 
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -34,7 +35,8 @@ def predict(
             if file and settings.task == "image"
             else read_lines(file)
         )
-        lines = trained.predict(items, lambda note: echo(f"tidnorm: {note}", err=True))
+        typed = {"at_once": 1} if file is None and sys.stdin.isatty() else {}
+        lines = trained.predict(items, lambda note: echo(f"tidnorm: {note}", err=True), **typed)
     else:
         from tidnorm.pretrained.predict import predict as predict_pretrained
 

@@ -7,6 +7,8 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from tidnorm.errors import InputError, TidnormError
 from tidnorm.experiments import processes
 from tidnorm.experiments.readers import Dataset
@@ -31,7 +33,7 @@ def compare(dataset: Dataset, plan: list[Settings], out: Path | None = None) -> 
 
     The same call resumes after an interruption. Without `out`, a new folder is made under `runs`.
     """
-    accelerator, _ = processes.start(plan[0])
+    accelerator = processes.start(plan[0])
     prepared = prepare(dataset, plan[0])
     identity = sha256(json.dumps([prepared.digest, [each.identity for each in plan]]).encode()).hexdigest()
     if not processes.all_agree(accelerator, identity):
@@ -77,10 +79,15 @@ def compare(dataset: Dataset, plan: list[Settings], out: Path | None = None) -> 
                 f"Interrupted after {len(runs)} of {len(plan)} runs, which {folder} keeps. "
                 "The same command goes on from there."
             ) from None
+        except torch.OutOfMemoryError as error:
+            raise TidnormError(
+                "The GPU is out of memory. Lower batch_size or batch_tokens with --config."
+            ) from error
         save(complete=True)
     if accelerator.is_main_process:
         print_results(results)
     say(f"Report: {folder / REPORT}")
+    accelerator.end_training()
     if failed := [result for result in runs if result["status"] != "done"]:
         raise TidnormError(f"{len(failed)} of {len(runs)} runs diverged. {failed[0]['message']}")
     return results

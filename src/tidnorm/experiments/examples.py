@@ -80,8 +80,8 @@ class Examples:
     def digest(self) -> str:
         """Tells whether saved work was made from the same examples."""
         digest = sha256(self.lengths.tobytes())
-        for part in (self, *self.sequences):
-            for column in part.columns.values():
+        for columns in (self.columns, *(part.columns for part in self.sequences)):
+            for column in columns.values():
                 digest.update(column.numpy())
         return digest.hexdigest()
 

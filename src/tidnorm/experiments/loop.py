@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -121,8 +122,9 @@ class Training:
             write_checkpoint(self.folder, self.identity, state)
 
     def _resume(self, step: Step) -> Record:
-        folder = self.folder
-        state = folder and on_main(self.accelerator, lambda: read_checkpoint(folder, self.identity))
+        if self.folder is None:
+            return Record()
+        state = on_main(self.accelerator, partial(read_checkpoint, self.folder, self.identity))
         if state is None:
             return Record()
         self.model.load_state_dict(state["model"])

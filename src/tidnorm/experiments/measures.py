@@ -1,5 +1,6 @@
 """What is measured on a trained model: its scores, the gap, TID and conditioning."""
 
+import math
 from copy import deepcopy
 from typing import Any
 
@@ -33,8 +34,8 @@ def discrepancies(model: nn.Module, train: Examples, settings: Settings) -> dict
 
 def measure(
     model: nn.Module, task: Task, train: Examples, valid: Split, test: Split | None
-) -> dict[str, Any]:
-    """The measured part of a run's results. The examples are on the model's device."""
+) -> dict[str, Any] | None:
+    """The measured part of a run's results, or None if the model's output is not finite."""
     settings, reported = task.settings, test or valid
 
     def evaluate(model: nn.Module, split: Split) -> Evaluation:
@@ -46,6 +47,8 @@ def measure(
 
     on_valid = evaluate(model, valid)
     on_reported = evaluate(model, test) if test else on_valid
+    if not math.isfinite(on_reported.loss + on_reported.score):
+        return None
     results: dict[str, Any] = {"loss": on_reported.loss, "valid_loss": on_valid.loss}
     results |= scores(on_reported, "{}") | scores(on_valid, "valid_{}")
     if settings.task == "translate":

@@ -1,28 +1,35 @@
 """The device and the processes that Accelerate finds: one, or several under torchrun or accelerate launch."""
 
-import os
 from collections.abc import Callable
 from typing import TypeVar
 
 import torch
-from accelerate import Accelerator, DistributedDataParallelKwargs
+from accelerate import Accelerator, AutocastKwargs, DistributedDataParallelKwargs
+from accelerate.state import AcceleratorState, GradientState
 from accelerate.utils import broadcast_object_list, gather_object
 
-from tidnorm.errors import TidnormError
+from tidnorm.errors import InputError, TidnormError
 from tidnorm.experiments.settings import Settings
 
 T = TypeVar("T")
 
 
-def start(settings: Settings) -> tuple[Accelerator, torch.device]:
+def start(settings: Settings) -> Accelerator:
     on_gpu = settings.device == "auto" and torch.cuda.is_available()
-    accelerator = Accelerator(
-        # Without `cpu`, launched processes that have no GPU would each train alone.
-        cpu=not on_gpu and int(os.environ.get("WORLD_SIZE", "1")) > 1,
-        device_placement=False,
-        kwargs_handlers=[DistributedDataParallelKwargs(broadcast_buffers=False)],
+    if settings.precision == "fp16" and not on_gpu:
+        raise InputError("precision fp16 needs a GPU. Choose fp32 or bf16.")
+    # Accelerate keeps one device and precision for the process, and each run has its own.
+    AcceleratorState._reset_state(reset_partial_state=True)
+    GradientState._reset_state()
+    return Accelerator(
+        cpu=not on_gpu,
+        mixed_precision="no" if settings.precision == "fp32" else settings.precision,
+        dynamo_backend="no",
+        kwargs_handlers=[
+            DistributedDataParallelKwargs(broadcast_buffers=False),
+            AutocastKwargs(cache_enabled=False),  # Cast weights must not outlive a CUDA graph's capture.
+        ],
     )
-    return accelerator, accelerator.device if on_gpu else torch.device("cpu")
 
 
 def on_main(accelerator: Accelerator, work: Callable[[], T]) -> T:

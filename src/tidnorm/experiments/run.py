@@ -1,7 +1,6 @@
 """One run: build a model, train it, measure it and save it."""
 
 import json
-import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -37,7 +36,8 @@ def run(
     With a folder, the run resumes from its checkpoint there, and leaves its model there unless
     `save_model` is off. A run that diverges returns too, with that status and no scores.
     """
-    accelerator, device = processes.start(settings)
+    accelerator = processes.start(settings)
+    device = accelerator.device
     task = prepared.task_for(in_steps(settings, prepared.train))
     steps = task.settings.total_steps
     torch.manual_seed(settings.seed)
@@ -51,16 +51,15 @@ def run(
     with sdpa_kernel(_ATTENTION), _bar(title, steps, progress and accelerator.is_main_process) as on_step:
         record = training.run(on_step)
         trained = time.perf_counter()
-        measured = {} if record.diverged else measure(model, task, train, valid, test)
+        measured = None if record.diverged else measure(model, task, train, valid, test)
     if record.before_freeze and measured:
         measured |= record.before_freeze | {"gap": measured["gap"]}
-    failed = not math.isfinite(measured.get("loss", math.nan) + measured.get("score", math.nan))
 
     result: dict[str, Any] = {
         "norm": settings.norm,
         "placement": settings.placement,
         "seed": settings.seed,
-        "status": "diverged" if failed else "done",
+        "status": "done" if measured else "diverged",
         "metric": task.metric,
         "higher_is_better": task.metric != "perplexity",
         "split": "test" if test else "valid",
@@ -68,7 +67,7 @@ def run(
         **prepared.baseline,
         "layers": {},
         "samples": [],
-        **({"message": _failure(record.step, record.diverged)} if failed else measured),
+        **(measured or {"message": _failure(record.step, record.diverged)}),
         "frozen_at": record.frozen_at,
         "curves": record.curves,
         "steps": steps,
@@ -80,7 +79,7 @@ def run(
     }
 
     def finish(folder: Path) -> None:
-        if settings.save_model and not failed:
+        if settings.save_model and measured:
             save_trained(model, task, folder)
         (folder / CHECKPOINT).unlink(missing_ok=True)
 

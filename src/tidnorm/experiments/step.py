@@ -21,19 +21,14 @@ Shape = tuple[int, ...]  # The rows of a batch, then the length of each of its s
 
 
 class _Loss(nn.Module):
-    """A task may use parts of its model, but DistributedDataParallel must see one forward pass."""
+    """A task may use parts of its model, but autocast and DistributedDataParallel wrap one forward pass."""
 
     def __init__(self, model: nn.Module, task: Task) -> None:
         super().__init__()
         self.model, self.task = model, task
 
     def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        settings = self.task.settings
-        dtype = torch.float16 if settings.precision == "fp16" else torch.bfloat16
-        kind, mixed = batch["labels"].device.type, settings.precision != "fp32"
-        # Autocast's cache of cast weights must not outlive a graph's capture.
-        with torch.autocast(kind, dtype, enabled=mixed, cache_enabled=False):
-            return self.task.loss(self.model, batch, settings.label_smoothing)
+        return self.task.loss(self.model, batch, self.task.settings.label_smoothing)
 
 
 class Step:
@@ -65,20 +60,15 @@ class Step:
         has_penalty = any(isinstance(layer, RegularizedBatchNorm) for layer in model.modules())
         self._penalized = model if has_penalty else None
         self._parameters = list(model.parameters())
-        self._loss = accelerator.prepare_model(_Loss(model, task))
-        groups = [
-            {"params": [parameter for parameter in self._parameters if parameter.dim() > 1]},
-            {
-                "params": [parameter for parameter in self._parameters if parameter.dim() < 2],
-                "weight_decay": 0,
-            },
-        ]
-        self._optimizer = torch.optim.AdamW(
+        matrices = [parameter for parameter in self._parameters if parameter.dim() > 1]
+        vectors = [parameter for parameter in self._parameters if parameter.dim() < 2]
+        groups: list[dict[str, Any]] = [{"params": matrices}, {"params": vectors, "weight_decay": 0}]
+        optimizer = torch.optim.AdamW(
             groups, betas=(0.9, 0.98), weight_decay=settings.weight_decay, fused=True
         )
-        self._scaler = torch.amp.GradScaler(device.type, enabled=settings.precision == "fp16")
+        self._loss, self._optimizer = accelerator.prepare(_Loss(model, task), optimizer)
 
-        self._graphed = on_gpu and alone and settings.cuda_graphs and not self._scaler.is_enabled()
+        self._graphed = on_gpu and alone and settings.cuda_graphs and accelerator.scaler is None
         self._seen: set[Shape] = set()
         self._graphs: dict[Shape, torch.cuda.CUDAGraph] = {}
 
@@ -119,11 +109,13 @@ class Step:
         return loss / count
 
     def state_dict(self) -> dict[str, Any]:
-        return {"optimizer": self._optimizer.state_dict(), "scaler": self._scaler.state_dict()}
+        scaler = self._accelerator.scaler
+        return {"optimizer": self._optimizer.state_dict(), "scaler": scaler and scaler.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._optimizer.load_state_dict(state["optimizer"])
-        self._scaler.load_state_dict(state["scaler"])
+        if scaler := self._accelerator.scaler:
+            scaler.load_state_dict(state["scaler"])
 
     def _update(self, shape: Shape) -> None:
         size, *lengths = shape
@@ -141,12 +133,10 @@ class Step:
         loss = smoothed / (count if processes == 1 else self._summed(count) / processes)
         if self._penalized is not None:
             loss = loss + penalty(self._penalized)
-        accelerator.backward(self._scaler.scale(loss))
+        accelerator.backward(loss)
         if clip := self._task.settings.clip:
-            self._scaler.unscale_(self._optimizer)
-            nn.utils.clip_grad_norm_(self._parameters, clip, foreach=True)
-        self._scaler.step(self._optimizer)
-        self._scaler.update()
+            accelerator.clip_grad_norm_(self._parameters, clip)
+        self._optimizer.step()
         self._optimizer.zero_grad()
 
     def _capture(self, shape: Shape) -> torch.cuda.CUDAGraph:

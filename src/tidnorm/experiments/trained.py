@@ -21,12 +21,10 @@ from tidnorm.experiments.schedule import first_batches
 from tidnorm.experiments.settings import Settings
 from tidnorm.experiments.tasks import TASKS
 from tidnorm.experiments.tasks.base import Task, label_count, scoring
-from tidnorm.files import write_text
 from tidnorm.surgery.storage import load, save
 
 _TASK, _TOKENIZER = "task.json", "tokenizer.json"
 _VERSION = 1
-_ITEMS_AT_ONCE = 2048
 
 
 @dataclass(frozen=True)
@@ -55,13 +53,14 @@ class Trained:
     @staticmethod
     def loss(logits: Tensor, batch: Batch) -> Tensor:
         """The mean cross-entropy over the labels that the model knows."""
-        labels = {"labels": batch["labels"].to(logits.device)}
-        return cross_entropy(logits, **labels)[0] / label_count(labels).clamp(min=1)
+        return cross_entropy(logits, batch["labels"].to(logits.device))[0] / max(1, int(label_count(batch)))
 
-    def predict(self, items: Iterable[Any], report: Callable[[str], None]) -> Iterator[str]:
+    def predict(
+        self, items: Iterable[Any], report: Callable[[str], None], at_once: int = 2048
+    ) -> Iterator[str]:
         """A line for each line of text, or for each name and picture. A blank line stays blank."""
         items = iter(items)
-        while chunk := list(islice(items, _ITEMS_AT_ONCE)):
+        while chunk := list(islice(items, at_once)):
             given = [item for item in chunk if item]
             with scoring(self.model):
                 outputs = iter(self.task.predict(self.model, given, report) if given else ())
@@ -73,18 +72,19 @@ def is_trained(folder: str | os.PathLike[str]) -> bool:
 
 
 def save_trained(model: nn.Module, task: Task, folder: Path) -> None:
-    """The task's file comes last, so a folder that has it is complete."""
-    save(model, folder)
-    if task.tokenizer is not None:
-        write_text(folder / _TOKENIZER, task.tokenizer.to_str())
     described = {"settings": asdict(task.settings), "labels": task.labels, "spans": task.spans}
-    write_text(folder / _TASK, json.dumps({"version": _VERSION, **described}, indent=1))
+    files = {_TASK: json.dumps({"version": _VERSION, **described}, indent=1)}
+    if task.tokenizer is not None:
+        files[_TOKENIZER] = task.tokenizer.to_str()
+    save(model, folder, files=files)
 
 
 def load_trained(folder: str | os.PathLike[str]) -> Trained:
     """The model in eval mode on the CPU, with its task."""
     task = _read_task(Path(folder))
-    return Trained(load(folder, model=task.build_model()), task)
+    with torch.random.fork_rng([]):
+        model = task.build_model()
+    return Trained(load(folder, model=model), task)
 
 
 def _read_task(folder: Path) -> Task:

@@ -1,10 +1,14 @@
 """Tokenizers learned from the training text. All begin with the same three special tokens."""
 
+from array import array
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain
 
+import numpy as np
 from tokenizers import Tokenizer, models, trainers
+
+Ids = Sequence[int]
 
 PAD, UNKNOWN, END = range(3)
 SPECIALS = ["<pad>", "<unk>", "</s>"]
@@ -25,7 +29,7 @@ def word_tokenizer(counts: Counter[str], size: int, min_count: int) -> Tokenizer
 
 
 def subword_tokenizer(texts: Sequence[str], size: int, **stages: object) -> Tokenizer:
-    """Byte-pair encoding after the given `normalizer` and `pre_tokenizer`, learned from an even sample."""
+    """Byte-pair encoding with the given stages, such as `normalizer`, learned from an even sample."""
     tokenizer = Tokenizer(models.BPE(unk_token=SPECIALS[UNKNOWN]))
     for name, stage in stages.items():
         setattr(tokenizer, name, stage)
@@ -37,16 +41,21 @@ def subword_tokenizer(texts: Sequence[str], size: int, **stages: object) -> Toke
     return tokenizer
 
 
-def token_ids(tokenizer: Tokenizer, texts: Sequence[str]) -> Iterable[list[int]]:
-    """The ids of each text. Encodings are large, so only some exist at a time."""
+def token_ids(tokenizer: Tokenizer, texts: Sequence[str]) -> Iterator[Ids]:
+    """The ids of each text. Encodings and lists of ints are large, so only some exist at a time."""
     for start in range(0, len(texts), _TEXTS_AT_ONCE):
         for encoding in tokenizer.encode_batch_fast(texts[start : start + _TEXTS_AT_ONCE]):
-            yield encoding.ids
+            yield array("i", encoding.ids)
+
+
+def joined(texts: Iterable[Ids]) -> np.ndarray:
+    """All the ids in one array, with END after each text."""
+    return np.fromiter(chain.from_iterable(chain(text, [END]) for text in texts), dtype=np.int64)
 
 
 def truncated_ids(
     tokenizer: Tokenizer, texts: Sequence[str], max_length: int, report: Callable[[str], None]
-) -> list[list[int]]:
+) -> list[Ids]:
     """The first ids of each text, leaving room for one special token. Reports how many texts were cut."""
     # Tokenising takes most of the time, so stop early, and read on only where that gave too few tokens.
     characters = _CHARACTERS_PER_TOKEN * max_length

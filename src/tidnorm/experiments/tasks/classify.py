@@ -1,7 +1,6 @@
 """Text classification, scored by accuracy."""
 
 from collections.abc import Callable
-from itertools import chain
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from tidnorm.experiments.examples import Examples, Sequences
 from tidnorm.experiments.readers import Labelled
 from tidnorm.experiments.settings import Settings
 from tidnorm.experiments.tasks.base import Task
-from tidnorm.experiments.vocabulary import END, subword_tokenizer, truncated_ids
+from tidnorm.experiments.vocabulary import joined, subword_tokenizer, truncated_ids
 
 
 class Classify(Task):
@@ -26,8 +25,7 @@ class Classify(Task):
 
     def encode(self, items: list[Labelled], report: Callable[[str], None]) -> Examples:
         texts = truncated_ids(self.tokens, [item.text for item in items], self.settings.max_length, report)
-        ids = [[*text, END] for text in texts]  # So that no text is empty.
-        tokens = Sequences.of([len(text) for text in ids], tokens=list(chain.from_iterable(ids)))
+        tokens = Sequences.of([len(text) + 1 for text in texts], tokens=joined(texts))  # END: none is empty.
         return Examples.of(tokens, labels=torch.tensor(self.answers(items)))
 
     def predict(self, model: Any, items: list[str], report: Callable[[str], None]) -> list[str]:

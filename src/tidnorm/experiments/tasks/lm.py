@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from tokenizers import Regex, Tokenizer, pre_tokenizers
 
@@ -16,7 +17,7 @@ from tidnorm.experiments.schedule import batches_of
 from tidnorm.experiments.settings import Settings
 from tidnorm.experiments.tasks.base import Evaluation, Mode, Split, model_device
 from tidnorm.experiments.tasks.writing import Writing, perplexity
-from tidnorm.experiments.vocabulary import END, SPECIALS, UNKNOWN, UNSPACED, token_ids, word_tokenizer
+from tidnorm.experiments.vocabulary import END, SPECIALS, UNKNOWN, UNSPACED, joined, token_ids, word_tokenizer
 
 # Tokens even without spaces around them. Full stops stay, as in the abbreviations of tokenised corpora.
 _SEPARATE = f'{UNSPACED}|[,;:!?"()]'
@@ -46,13 +47,11 @@ class LanguageModelling(Writing):
         return tokenizer
 
     def encode(self, items: list[str], report: Callable[[str], None]) -> Examples:
-        stream = [END]
-        for ids in token_ids(self.tokens, items):
-            stream += [*ids, END]
-        if unknown := stream.count(UNKNOWN):
-            report(f"{unknown / (len(stream) - 1):.1%} of the tokens count as {SPECIALS[UNKNOWN]}.")
-        lengths = windows(len(stream) - 1, self.settings.max_length)
-        return Examples.of(Sequences.of(lengths, tokens=stream[:-1], labels=stream[1:]))
+        labels = joined(token_ids(self.tokens, items))
+        if unknown := np.mean(labels == UNKNOWN):
+            report(f"{unknown:.1%} of the tokens count as {SPECIALS[UNKNOWN]}.")
+        lengths = windows(len(labels), self.settings.max_length)
+        return Examples.of(Sequences.of(lengths, tokens=np.roll(labels, 1), labels=labels))
 
     def answers(self, items: list[str]) -> list[Any]:
         return []

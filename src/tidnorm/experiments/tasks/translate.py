@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Callable, Iterator, Sequence
-from itertools import chain
 
+import numpy as np
 import torch
 import torch.nn.functional as F
-from tokenizers import Tokenizer, decoders, normalizers, pre_tokenizers
+from tokenizers import Regex, Tokenizer, decoders, normalizers, pre_tokenizers
 from torch import Tensor
 
 from tidnorm.batches import evaluating
@@ -18,7 +18,7 @@ from tidnorm.experiments.schedule import batches_of, in_bulk
 from tidnorm.experiments.settings import Settings
 from tidnorm.experiments.tasks.base import Evaluation, Mode, Split, in_order, model_device, scoring
 from tidnorm.experiments.tasks.writing import Writing
-from tidnorm.experiments.vocabulary import END, UNSPACED, subword_tokenizer, truncated_ids
+from tidnorm.experiments.vocabulary import END, UNSPACED, joined, subword_tokenizer, truncated_ids
 
 _HYPOTHESES_AT_ONCE = {"cpu": 256, "cuda": 4096}
 
@@ -36,7 +36,9 @@ class Translate(Writing):
             [pair.source for pair in train] + [pair.target for pair in train],
             settings.vocab_size,
             normalizer=normalizers.NFC(),
-            pre_tokenizer=pre_tokenizers.Metaspace(),
+            pre_tokenizer=pre_tokenizers.Sequence(
+                [pre_tokenizers.Metaspace(), pre_tokenizers.Split(Regex(r"▁?\p{P}"), "isolated")]
+            ),
             decoder=decoders.Metaspace(),
         )
 
@@ -44,11 +46,11 @@ class Translate(Writing):
         texts = [pair.source for pair in items] + [pair.target for pair in items]
         ids = truncated_ids(self.tokens, texts, self.settings.max_length, report)
         sources, targets = ids[: len(items)], ids[len(items) :]
-        source = Sequences.of([len(text) + 1 for text in sources], tokens=_each_ended(sources))
-        labels = _each_ended(targets)
+        source = Sequences.of([len(text) + 1 for text in sources], tokens=joined(sources))
+        labels = joined(targets)
         lengths = [len(text) + 1 for text in targets]
         # Each sentence starts from the END of the one before it.
-        target = Sequences.of(lengths, "target_mask", target=[END, *labels[:-1]], labels=labels)
+        target = Sequences.of(lengths, "target_mask", target=np.roll(labels, 1), labels=labels)
         return Examples.of(source, target)
 
     def answers(self, items: list[Pair]) -> list[Pair]:
@@ -98,10 +100,6 @@ class Translate(Writing):
                 limits = (2 * mask.sum(1) + 8).clamp(max=self.settings.max_length)
                 ids += beam_search(model, start, limits, width, memory=memory, memory_mask=mask)
         return in_order(groups, self.tokens.decode_batch(ids))
-
-
-def _each_ended(texts: list[list[int]]) -> list[int]:
-    return list(chain.from_iterable([*text, END] for text in texts))
 
 
 def _rebatched(parts: list[tuple[Tensor, Tensor]], rows: int) -> Iterator[tuple[Tensor, Tensor]]:
