@@ -121,9 +121,10 @@ def _switch(comparison: Comparison) -> str:
         reading = "the switch to running statistics costs it the difference"
     elif outcome == "tie":
         reading = "the switch to running statistics changes its score little"
-        reading += ", and does not explain its deficit" if behind else ""
     else:
         reading = "it does better on the running statistics"
+    if behind and outcome != "win":
+        reading += ", so that alone does not explain its deficit"
     text = (
         f"On batch statistics, as in training, the same BN weights reach {number(trained.mean)}: {reading}."
     )
@@ -133,23 +134,19 @@ def _switch(comparison: Comparison) -> str:
 
 
 def _discrepancy(comparison: Comparison) -> str:
-    norms = sorted(comparison.by_norm, key=lambda norm: norm != "bn")
-    parts = [
-        f"{percent(mean)} and {percent(comparison.mean(norm, 'var_tid'))} for {_name(norm)}"
-        for norm in norms
-        if (mean := comparison.mean(norm, "mean_tid")) is not None
-    ]
-    if not parts:
-        return ""
-    text = f"The discrepancy between the two kinds of statistics (mean and variance TID) is {listing(parts)}."
-    frozen = [
-        run for run in comparison.by_norm.get("balanced", []) if run.get("frozen_at") and not diverged(run)
-    ]
-    if frozen and (gap := mean_of(frozen, "gap")) is not None:
-        text += (
-            f" Balanced BN then froze its statistics, at step {frozen[0]['frozen_at']:,}, and ends with a "
-            f"gap of {percent(gap)} between training and inference."
+    def each(key: str) -> str:
+        values = {norm: comparison.mean(norm, key) for norm in comparison.by_norm}
+        return listing(
+            [f"{percent(value)} for {_name(norm)}" for norm, value in values.items() if value is not None]
         )
+
+    if not (tid := each("var_tid")):
+        return ""
+    text = f"Batch statistics differ from the running ones (variance TID) by {tid}."
+    if gap := each("gap"):
+        text += f" The outputs on the two differ (the gap) by {gap}."
+    if step := next((run.get("frozen_at") for run in comparison.by_norm.get("balanced", [])), None):
+        text += f" Balanced BN froze its statistics at step {step:,}; its TID is from just before."
     return text
 
 

@@ -12,6 +12,7 @@ from tidnorm.report.text import NORM_TITLES
 Groups = Mapping[str, Sequence[Run]]
 
 MOST_POINTS = 400
+_DEPTH = "Norm layer, counted from the input"
 _TID_TITLES = {"mean_tid": "Mean TID", "var_tid": "Variance TID"}
 
 
@@ -97,7 +98,7 @@ def layer_plots(groups: Groups) -> list[Plot]:
         Plot(
             title=f"{title} by layer",
             series=by_layer(groups, "layers", key),
-            x_label="Norm, from the input",
+            x_label=_DEPTH,
             percent_y=True,
         )
         for key, title in _TID_TITLES.items()
@@ -114,7 +115,7 @@ def conditioning_plots(groups: Groups) -> list[Plot]:
         Plot(
             title=title,
             series=by_layer(groups, "conditioning", key),
-            x_label="Norm, from the input",
+            x_label=_DEPTH,
             log_y=True,
         )
         for key, title in titles.items()
