@@ -46,12 +46,13 @@ def diagnose(
 
 def _load(model: str, data: Path | None, limit: int, reading: dict[str, str]) -> dict[str, Any]:
     """The model, its batches and its loss, as `diagnose` takes them."""
+    from tidnorm.diagnostics.outputs import centred
     from tidnorm.experiments.trained import is_trained, load_trained
 
     if is_trained(model):
         trained = load_trained(model)
         batches = trained.batches(data, limit, **reading)
-        return {"model": trained.model, "batches": batches, "loss_fn": trained.loss}
+        return {"model": trained.model, "batches": batches, "loss_fn": trained.loss, "output_fn": centred}
     if data is None or reading:
         raise InputError(
             f"{model} is not a model's folder from compare. Pass one of those, or a Hugging Face model "

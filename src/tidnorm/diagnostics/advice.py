@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import nn
@@ -95,7 +96,7 @@ def steps(
     if measured.costly:
         return [f"No single cause stands out. To close the gap whatever its cause, {freeze}."]
     check = "It does not raise the loss." if measured.losses else "Pass loss_fn= to see if it costs anything."
-    return [f"Nothing is needed: every batch norm has some gap. {check}"]
+    return [f"Nothing: no cause stands out from the noise that every batch norm has. {check}"]
 
 
 def notes_on(model: nn.Module, sites: Sequence[Site]) -> list[str]:
@@ -145,7 +146,7 @@ def _bypassed(model: nn.Module) -> list[str]:
     return [step] if names and torch.backends.mha.get_fastpath_enabled() else []
 
 
-def _unfinished(sites: Sequence[Site]) -> list[BalancedBatchNorm]:
+def _unfinished(sites: Sequence[Site]) -> list[Any]:
     layers = [site.module for site in sites if site.live and isinstance(site.module, BalancedBatchNorm)]
     return [layer for layer in layers if layer.total_steps is not None]
 

@@ -1,8 +1,9 @@
 """A user's batch, made ready to be run many times."""
 
-import inspect
+import random
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from inspect import Parameter, signature
 from typing import Any
 
 import torch
@@ -13,6 +14,8 @@ from tidnorm.diagnostics.padding import Masks, find_masks
 from tidnorm.errors import InputError, MaskError
 
 MaskFn = Callable[[Any], Tensor]
+
+SAMPLE_SIZE = 12  # Batches kept for the experiments.
 
 # Names in `Case.masks` for those that come from no argument.
 GIVEN_MASK = "mask_fn"
@@ -30,6 +33,24 @@ class Case:
         return {name: value for name, value in self.inputs.items() if isinstance(value, Tensor)}
 
 
+class Sample:
+    """A random sample of a stream, because the first batches of sorted data are not typical."""
+
+    def __init__(self, cases: Iterable[Case] = ()) -> None:
+        self.cases: list[Case] = []
+        self.seen = 0
+        self._random = random.Random(0)
+        for case in cases:
+            self.offer(case)
+
+    def offer(self, case: Case) -> None:
+        self.seen += 1
+        if len(self.cases) < SAMPLE_SIZE:
+            self.cases.append(case)
+        elif (slot := self._random.randrange(self.seen)) < SAMPLE_SIZE:
+            self.cases[slot] = case
+
+
 def read_cases(model: nn.Module, batches: Iterable[Batch], mask_fn: MaskFn | None = None) -> Iterator[Case]:
     if isinstance(batches, Tensor | Mapping | str) or not hasattr(batches, "__iter__"):
         raise InputError(
@@ -38,8 +59,8 @@ def read_cases(model: nn.Module, batches: Iterable[Batch], mask_fn: MaskFn | Non
         )
     device, pad_ids = device_of(model), _pad_ids(model)
     on_cpu = device is None or device.type == "cpu"
-    signature = inspect.getfullargspec(inspect.unwrap(model.forward))
-    names = [name for name in signature.args if name != "self"]
+    kinds = {name: parameter.kind for name, parameter in signature(model.forward).parameters.items()}
+    names = [name for name, kind in kinds.items() if kind < Parameter.VAR_POSITIONAL]
     encoder_decoder = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
     for batch in batches:
         args, kwargs = arguments(batch, None if on_cpu else device)
@@ -57,11 +78,11 @@ def read_cases(model: nn.Module, batches: Iterable[Batch], mask_fn: MaskFn | Non
             masks = {GIVEN_MASK: _checked(mask_fn(batch), device)} | masks
 
         # What the model has no parameter for, such as a DataLoader's labels, is for `loss_fn` alone.
-        positional = len(args) if signature.varargs else min(len(args), len(names))
+        positional = len(args) if Parameter.VAR_POSITIONAL in kinds.values() else min(len(args), len(names))
         taken = list(inputs)[:positional]
-        taken += [key for key in kwargs if signature.varkw or key in names or key in signature.kwonlyargs]
+        taken += [key for key in kwargs if key in kinds or Parameter.VAR_KEYWORD in kinds.values()]
         if inputs and not taken:
-            raise InputError(f"The batch holds {', '.join(inputs)}, but the model takes {', '.join(names)}.")
+            raise InputError(f"The batch holds {', '.join(inputs)}, but the model takes {', '.join(kinds)}.")
         yield Case(batch, {name: inputs[name] for name in taken}, positional, masks)
 
 

@@ -62,7 +62,7 @@ def diagnose(
         measured.run(read_cases(model, batches, mask_fn), spectra.observe if experiments else None)
         gap, live = measured.gap.value, [site for site in measured.calls if site.live]
         if experiments and live and math.isfinite(gap):
-            lab = Lab(probe, outputs, measured.sample, live, gap, measured.costly)
+            lab = Lab(probe, outputs, measured.sample.cases, live, gap, measured.costly)
             found = investigate(lab, None if train_batches is None else read_cases(model, train_batches))
         layers = {}
         for site in sites:
@@ -81,7 +81,7 @@ def diagnose(
         gap=gap,
         loss=loss,
         loss_batch_stats=loss_batch_stats,
-        batches=measured.batches,
+        batches=measured.sample.seen,
         layers=layers,
         summary=advice.summary(sites, measured, found.findings),
         advice=advice.steps(model, sites, measured, found.findings, experiments),

@@ -1,7 +1,6 @@
 """The two passes over all batches that give TID, the gap and both losses."""
 
 import math
-import random
 from collections import defaultdict
 from collections.abc import Iterable
 from statistics import fmean, stdev
@@ -10,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tidnorm.diagnostics import thresholds
-from tidnorm.diagnostics.cases import LAYER_MASK, Case
+from tidnorm.diagnostics.cases import LAYER_MASK, Case, Sample
 from tidnorm.diagnostics.outputs import Distance, LossFn, Outputs, loss_of
 from tidnorm.diagnostics.probe import Observer, Probe
 from tidnorm.diagnostics.sites import Site
@@ -18,7 +17,6 @@ from tidnorm.diagnostics.statistics import TID, Statistics, discrepancy, stack
 from tidnorm.diagnostics.visits import Visit, as_in_eval, as_in_training
 from tidnorm.errors import InputError
 
-SAMPLE_SIZE = 12  # Batches kept for the experiments.
 _BACKLOG = 64  # Calls of a layer that are turned into TID at once.
 
 
@@ -29,17 +27,16 @@ class Measurement:
         self._probe, self._outputs, self._loss_fn = probe, outputs, loss_fn
         self.gap = Distance()
         self.losses: list[tuple[float, float]] = []  # In eval mode, and on batch statistics.
-        self.sample: list[Case] = []
-        self.batches = self.skipped = 0
+        self.sample = Sample()
+        self.skipped = 0
         self.calls: dict[Site, int] = {}  # In the order of the first call.
         self._backlog: defaultdict[Site, list[Statistics]] = defaultdict(list)
         self._tid_sums: defaultdict[Site, Tensor] = defaultdict(lambda: torch.zeros(2, dtype=torch.float64))
-        self._random = random.Random(0)
 
     def run(self, cases: Iterable[Case], observe: Observer | None) -> None:
         for case in cases:
             self._add(case, observe)
-        if not self.batches:
+        if not self.sample.seen:
             raise InputError(
                 "Every batch gives some norm fewer than two values per channel, too few for statistics. "
                 "Pass batches of the size used in training."
@@ -91,15 +88,7 @@ class Measurement:
         losses = loss_of(evaluated, case, self._loss_fn), loss_of(trained, case, self._loss_fn)
         if losses[0] is not None and losses[1] is not None:
             self.losses.append((losses[0], losses[1]))
-        self._keep(case)
-
-    def _keep(self, case: Case) -> None:
-        """Reservoir sampling, because the first batches of sorted data are not typical."""
-        self.batches += 1
-        if len(self.sample) < SAMPLE_SIZE:
-            self.sample.append(case)
-        elif (slot := self._random.randrange(self.batches)) < SAMPLE_SIZE:
-            self.sample[slot] = case
+        self.sample.offer(case)
 
     def _clear_backlog(self, site: Site) -> None:
         if backlog := self._backlog.pop(site, None):

@@ -20,6 +20,12 @@ LossFn = Callable[[Any, Any], Any]
 _CACHED_ELEMENTS = 2**16
 
 
+def centred(logits: Tensor) -> Tensor:
+    """Logits mean the same after any shift, though a lone one does not. An `output_fn` for bare logits."""
+    logits = widened(logits)
+    return logits - logits.mean(-1, keepdim=True) if logits.shape[-1] > 1 else logits
+
+
 @dataclass(frozen=True)
 class Output:
     """The compared tensor, shaped (batch, time, features) if it has a time axis."""
@@ -36,9 +42,7 @@ class Output:
         return rows.index_select(0, self.real.flatten().nonzero()[:, 0])
 
     def centred(self, rows: Tensor) -> Tensor:
-        """Logits mean the same after any shift. A lone logit does not."""
-        rows = widened(rows)
-        return rows - rows.mean(-1, keepdim=True) if self.is_logits and rows.shape[-1] > 1 else rows
+        return centred(rows) if self.is_logits else widened(rows)
 
     def squares(self, rows: Tensor, others: Tensor) -> tuple[float, float]:
         """The squared distance between two sets of rows, and the squared size of the first."""

@@ -76,6 +76,8 @@ def probing(model: nn.Module, sites: Sequence[Site]) -> Iterator[Probe]:
             if isinstance(module, BatchNorm):
                 stack.callback(setattr, module, "sync", module.sync)
                 module.sync = False
+            if isinstance(module, torch.jit.ScriptModule):
+                continue
             # Counters and quantisation observers write to their buffers in eval mode too.
             buffers = {name: buffer for name, buffer in module._buffers.items() if buffer is not None}
             stack.callback(module._buffers.update, buffers)

@@ -6,7 +6,7 @@ GAP = 0.05
 # The smallest effect that is named as a cause.
 PADDING = 0.05
 COMPOSITION = 0.08  # Batches that differ by length or by content, position, and norms shared between depths.
-DRIFT = 0.10  # Running statistics trail the weights a little in any model that is still learning.
+DRIFT = 0.15  # Running statistics trail the weights a little in any model that is still learning.
 LEAK = 0.01
 
 # The eval loss counts as worse when it exceeds the loss on batch statistics by this fraction and by
@@ -22,7 +22,7 @@ SMALL_BATCH_GAP = 0.3
 
 # A systematic effect must be this many times what sampling noise would produce.
 COMPOSITION_OVER_NOISE = 2.0
-DRIFT_OVER_NOISE = 2.0
+DRIFT_OVER_NOISE = 2.5
 
 # Length is named when it predicts this share of the squared difference between batches.
 LENGTH_SHARE = 0.5
@@ -34,6 +34,6 @@ POSITION_TID = 0.3
 ENTRY_SHARE = 0.25  # Stale if the first norm's offset is noise, and under this share of the worst.
 TOKEN_RESIDUE = 0.7  # Other data if random tokens leave under this share of the summed offsets.
 TOTAL_RESIDUE = 0.1  # Other data if a scale and shift of the inputs leaves under this share of them,
-DATA_RESIDUE = 0.35  # or under this share in every layer.
+DATA_RESIDUE = 0.35  # or halves them and leaves under this share in every layer.
 FITTING_OFFSET = 0.12  # A layer fits when its offset is under this, whatever it was before.
 STALE_RESIDUE = 0.6  # Stale if a free search over the inputs leaves more than this share, on average.

@@ -3,24 +3,18 @@
 import math
 from collections.abc import Iterable
 from dataclasses import replace
-from itertools import islice
 from typing import NamedTuple
 
-import torch
-from torch import Tensor
-
 from tidnorm.diagnostics import thresholds
-from tidnorm.diagnostics.cases import Case
-from tidnorm.diagnostics.causes import input_search
+from tidnorm.diagnostics.cases import Case, Sample
+from tidnorm.diagnostics.causes.input_search import InputSearch
 from tidnorm.diagnostics.causes.lab import Key, Lab, finding, fixed
 from tidnorm.diagnostics.causes.scatter import Scatter, measure_scatter
 from tidnorm.diagnostics.diagnosis import Finding
-from tidnorm.diagnostics.measure import SAMPLE_SIZE
 from tidnorm.diagnostics.sites import Site
 from tidnorm.diagnostics.statistics import Statistics, average, discrepancy
 from tidnorm.errors import InputError
 
-_INITIAL_SHARE = 0.1  # Of its starting values that a running average may still hold.
 _MAYBE_STALE = "The running statistics may be stale"
 _MAYBE_SHIFT = "The data may be unlike the training data"
 
@@ -117,7 +111,7 @@ def _running(scatter: Scatter) -> dict[Key, Statistics]:
 
 
 def _compare_with_training(lab: Lab, scatter: Scatter, train_cases: Iterable[Case]) -> _Verdict:
-    cases = list(islice(train_cases, SAMPLE_SIZE))
+    cases = Sample(train_cases).cases
     if not cases:
         raise InputError("train_batches is empty. Pass some batches of the training data, or leave it out.")
     training = replace(lab, cases=cases)
@@ -134,50 +128,33 @@ def _judge(lab: Lab, scatter: Scatter) -> _Verdict:
     off = {key: _offset(key, fresh[key], key[0].running) for key in fresh}
     entry, worst = next(iter(off)), max(off, key=off.__getitem__)
     name = worst[0].name or "The norm"
-    if _holds_initial_values(worst[0]):
+    if _is_held_back(worst, fresh[worst]):
         updates = int(worst[0].module.num_batches_tracked)
-        return _Verdict(
-            True, False, f"{name} has had {updates} updates, too few to forget its initial values."
-        )
+        reason = f"{name} has had {updates} updates, too few to forget its initial values."
+        return _Verdict(True, False, reason)
     if off[entry] < min(_chance_offset(lab, scatter, entry), thresholds.ENTRY_SHARE * off[worst]):
         reason = f"The data fits the first norm to within noise, but {name} is off by {off[worst]:.1%}."
         return _Verdict(True, False, reason)
 
-    case = max(lab.cases, key=lambda case: sum(tensor.numel() for tensor in case.tensors().values()))
-    before = input_search.offsets(lab, case)
-
-    def left(after: Tensor | None) -> Tensor:
-        """The share of each layer's offset that remains."""
-        if after is None or after.shape != before.shape:
-            return torch.tensor(math.nan)
-        return after / before.clamp(min=thresholds.FITTING_OFFSET / thresholds.DATA_RESIDUE)
-
-    tokens = input_search.with_random_tokens(lab, case)
-    if tokens is not None and tokens.sum() < thresholds.TOKEN_RESIDUE * before.sum():
-        return _Verdict(
-            False, True, "Tokens drawn evenly from the vocabulary fit the running statistics better."
-        )
+    search = InputSearch(lab)
+    if search.random_tokens_fit():
+        return _Verdict(False, True, "Tokens drawn evenly from the vocabulary fit the statistics better.")
     # A single layer can be fitted by its input, whichever is at fault.
-    rescaled = input_search.search(lab, case, free=False) if len(off) > 1 else None
-    if rescaled is not None and (
-        left(rescaled).max() < thresholds.DATA_RESIDUE
-        or rescaled.sum() < thresholds.TOTAL_RESIDUE * before.sum()
-    ):
-        removed = float(1 - rescaled.sum() / before.sum())
-        return _Verdict(
-            False, True, f"A scale and a shift of the inputs remove {removed:.0%} of the mismatch."
-        )
-    if (residue := float(left(input_search.search(lab, case, free=True)).mean())) > thresholds.STALE_RESIDUE:
-        return _Verdict(
-            True, False, f"The best inputs that a search finds leave {residue:.0%} of the mismatch."
-        )
+    if len(off) > 1 and search.rescaling_fits():
+        return _Verdict(False, True, "A scale and a shift of the inputs remove most of the mismatch.")
+    if search.nothing_fits():
+        return _Verdict(True, False, "A search finds no inputs that fit the running statistics.")
     return _Verdict(True, True, "These batches cannot tell stale statistics from unfamiliar data.")
 
 
-def _holds_initial_values(site: Site) -> bool:
-    layer = site.module
-    updates = int(layer.num_batches_tracked)
+def _is_held_back(key: Key, fresh: Statistics) -> bool:
+    """Whether the running statistics are off mostly because they started from 0 and 1."""
+    site, _ = key
+    running, updates = site.running, int(site.module.num_batches_tracked)
     if not updates:  # Statistics loaded from elsewhere may come without a count.
-        return bool((layer.running_mean == 0).all() and (layer.running_var == 1).all())
-    # Our layers, and stock ones without a momentum, start from the first batch.
-    return bool(site.stock and layer.momentum and (1 - layer.momentum) ** updates > _INITIAL_SHARE)
+        return bool((running.mean == 0).all() and (running.var == 1).all())
+    if not (site.stock and site.module.momentum):  # These start from the first batch.
+        return False
+    kept = (1 - site.module.momentum) ** updates
+    expected = Statistics((1 - kept) * fresh.mean, kept + (1 - kept) * fresh.var)
+    return _offset(key, expected, running) < _offset(key, fresh, running) / 2

@@ -4,7 +4,7 @@ If the statistics belong to these weights, such inputs exist: the training data.
 of the given inputs fits every layer at once, the inputs are at fault. If no input fits, the statistics are.
 """
 
-import math
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tidnorm.diagnostics.cases import Case
+from tidnorm.diagnostics import thresholds
 from tidnorm.diagnostics.causes.lab import Lab, on_batch
 from tidnorm.diagnostics.padding import is_content
 from tidnorm.diagnostics.statistics import discrepancy, widened
@@ -42,76 +42,97 @@ class _Change:
         return (self._centre + self._unit * (z + self._shifts[0] + self._shifts[1])).to(x.dtype)
 
 
-def offsets(lab: Lab, case: Case) -> Tensor:
-    """For each call of a norm, how far this batch's statistics lie from the running ones."""
-    found: list[Tensor] = []
+class InputSearch:
+    """Works on the largest batch. An offset is one norm's TID, both kinds together."""
 
-    def observe(visit: Visit) -> None:
-        if visit.site.has_tid and visit.count:
-            found.append(discrepancy(visit.statistics, visit.site.running, visit.site.module.eps).norm())
+    def __init__(self, lab: Lab) -> None:
+        self._probe = lab.probe
+        self._case = max(lab.cases, key=lambda case: sum(x.numel() for x in case.tensors().values()))
+        self._embeddings = [m for m in lab.probe.model.modules() if isinstance(m, nn.Embedding)]
+        self._before = self._offsets({})
 
-    lab.probe.run(case, on_batch, observe)
-    return torch.stack(found)
+    def random_tokens_fit(self) -> bool:
+        words = max(self._embeddings, key=lambda embedding: embedding.num_embeddings, default=None)
+        # A subclass may take something other than ids.
+        if words is None or type(words).forward is not nn.Embedding.forward:
+            return False
+        generator = torch.Generator().manual_seed(0)
 
+        def draw(module: nn.Module, args: Any, output: Tensor) -> Tensor:
+            ids = torch.randint(words.num_embeddings, output.shape[:-1], generator=generator)
+            return words.forward(ids.to(output.device))
 
-def with_random_tokens(lab: Lab, case: Case) -> Tensor | None:
-    """The offsets on tokens drawn evenly from the whole vocabulary. None if the model has none."""
-    embeddings = [module for module in lab.probe.model.modules() if isinstance(module, nn.Embedding)]
-    if not embeddings:
-        return None
-    words = max(embeddings, key=lambda embedding: embedding.num_embeddings)
-    generator = torch.Generator().manual_seed(0)
+        with words.register_forward_hook(draw):
+            return self._total(self._offsets({})) < thresholds.TOKEN_RESIDUE
 
-    def draw(module: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        return (
-            tuple(torch.randint(words.num_embeddings, a.shape, generator=generator).to(a) for a in args[:1])
-            + args[1:]
-        )
+    def rescaling_fits(self) -> bool:
+        def fits(offsets: Tensor) -> bool:
+            total, worst = self._total(offsets), float(self._left(offsets).max())
+            return total < thresholds.TOTAL_RESIDUE or (total < 0.5 and worst < thresholds.DATA_RESIDUE)
 
-    with words.register_forward_pre_hook(draw):
-        return offsets(lab, case)
+        return self._reaches(fits, free=False) is True
 
+    def nothing_fits(self) -> bool:
+        def fits(offsets: Tensor) -> bool:
+            return float(self._left(offsets).mean()) < thresholds.STALE_RESIDUE
 
-def search(lab: Lab, case: Case, free: bool) -> Tensor | None:
-    """The smallest offsets that changing the inputs reaches, or None if there is nothing to change.
+        return self._reaches(fits, free=True) is False
 
-    A free search may also move the embeddings of token inputs.
-    """
-    changes: dict[Any, _Change] = {
-        name: _Change(tensor, free)
-        for name, tensor in case.tensors().items()
-        if tensor.is_floating_point() and is_content(name, tensor)
-    }
+    def _total(self, offsets: Tensor) -> float:
+        return float(offsets.sum() / self._before.sum())
 
-    def change_embedding(module: nn.Module, args: Any, output: Tensor) -> Tensor:
-        key = module, output.shape
-        if key not in changes:
-            changes[key] = _Change(output, free)
-        return changes[key](output)
+    def _left(self, offsets: Tensor) -> Tensor:
+        """The share of each norm's offset that remains."""
+        return offsets / self._before.clamp(min=thresholds.FITTING_OFFSET / thresholds.DATA_RESIDUE)
 
-    def attempt() -> Tensor:
-        inputs = {name: changes[name](x) if name in changes else x for name, x in case.inputs.items()}
-        return offsets(lab, replace(case, inputs=inputs))
+    def _offsets(self, changes: dict[Any, _Change]) -> Tensor:
+        found: list[Tensor] = []
 
-    with ExitStack() as stack:
-        stack.enter_context(torch.enable_grad())
-        for module in lab.probe.model.modules() if free else ():
-            if isinstance(module, nn.Embedding):
-                stack.enter_context(module.register_forward_hook(change_embedding))
-        current = attempt()
-        parameters = [parameter for change in changes.values() for parameter in change.parameters()]
-        if not (parameters and current.requires_grad):
-            return None
-        optimizer, reached = torch.optim.Adam(parameters, betas=(0.5, 0.7), eps=1e-20), []
-        for step in range(_STEPS):
-            # Not `backward`, which would add to the gradients of the model's own parameters.
-            gradients = torch.autograd.grad(current.sum(), parameters, allow_unused=True)
-            if all(gradient is None for gradient in gradients):
+        def observe(visit: Visit) -> None:
+            if visit.site.has_tid and visit.count:
+                found.append(discrepancy(visit.statistics, visit.site.running, visit.site.module.eps).norm())
+
+        inputs = {name: changes[name](x) if name in changes else x for name, x in self._case.inputs.items()}
+        self._probe.run(replace(self._case, inputs=inputs), on_batch, observe)
+        return torch.stack(found)
+
+    def _reaches(self, fits: Callable[[Tensor], bool], free: bool) -> bool | None:
+        """Whether descent gets there, or None if it cannot be run. A free one also moves token embeddings."""
+        changes: dict[Any, _Change] = {
+            name: _Change(tensor, free)
+            for name, tensor in self._case.tensors().items()
+            if tensor.is_floating_point() and is_content(name, tensor)
+        }
+
+        def change_embedding(module: nn.Module, args: Any, output: Tensor) -> Tensor:
+            key = module, output.shape
+            if key not in changes:
+                changes[key] = _Change(output, free)
+            return changes[key](output)
+
+        with ExitStack() as stack:
+            stack.enter_context(torch.enable_grad())
+            for embedding in self._embeddings if free else ():
+                stack.enter_context(embedding.register_forward_hook(change_embedding))
+            try:
+                return self._descend(changes, fits)
+            except RuntimeError:  # A model that runs in eval mode need not be differentiable there.
                 return None
-            for parameter, gradient in zip(parameters, gradients, strict=True):
-                parameter.grad = gradient
+
+    def _descend(self, changes: dict[Any, _Change], fits: Callable[[Tensor], bool]) -> bool | None:
+        offsets = self._offsets(changes)
+        parameters = [parameter for change in changes.values() for parameter in change.parameters()]
+        if not parameters:
+            return None
+        optimizer = torch.optim.Adam(parameters, betas=(0.5, 0.7), eps=1e-20)
+        for step in range(_STEPS):
+            optimizer.zero_grad()
+            offsets.sum().backward(inputs=parameters)  # The model's own gradients stay as they are.
+            if all(parameter.grad is None for parameter in parameters) or not offsets.isfinite().all():
+                return None
             optimizer.param_groups[0]["lr"] = _RATE * (1 - step / _STEPS)
             optimizer.step()
-            current = attempt()
-            reached.append(current.detach())
-    return min(reached, key=lambda attempt: float(attempt.sum().nan_to_num(math.inf)))
+            offsets = self._offsets(changes)
+            if fits(offsets.detach()):
+                return True
+        return False

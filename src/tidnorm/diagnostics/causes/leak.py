@@ -20,6 +20,13 @@ Axes = tuple[int, int]  # Batch and time.
 
 
 def check_leak(lab: Lab) -> Finding:
+    try:
+        return _check(lab)
+    except (RuntimeError, ValueError, IndexError) as error:  # Say, for a count of image placeholders.
+        return finding("leak", None, f"The model refuses replaced tokens ({type(error).__name__}).")
+
+
+def _check(lab: Lab) -> Finding:
     # In an encoder-decoder only the target's side is causal.
     for name in sorted(lab.cases[0].tensors(), key=lambda name: not is_target(name)):
         for axes in ((0, 1), (1, 0), (0, -1)):
