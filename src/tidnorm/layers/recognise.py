@@ -8,7 +8,8 @@ from itertools import permutations
 import torch
 from torch import Tensor, nn
 
-_WIDTH_ATTRIBUTES = ("normalized_shape", "dim", "hidden_size", "d_model", "num_features", "features")
+_WIDTH_ATTRIBUTES = ("normalized_shape", "dim", "hidden_size", "d_model", "features")
+_LAST_AXIS = 3  # A `dim` up to this names an axis, not a width.
 _TOLERANCE = 2e-3  # Leaves room for an eps of up to 0.1 at the scale of the probe.
 
 
@@ -71,6 +72,8 @@ def _width(module: nn.Module) -> int | None:
     if not shapes:
         sizes = (getattr(module, name, None) for name in _WIDTH_ATTRIBUTES)
         size = next((size for size in sizes if isinstance(size, int | tuple | list)), ())
+        if isinstance(size, int) and size <= _LAST_AXIS:
+            return None
         shapes = {(size,) if isinstance(size, int) else tuple(size)}
     shape = shapes.pop()
     return shape[0] if not shapes and len(shape) == 1 and shape[0] > 1 else None

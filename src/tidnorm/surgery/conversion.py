@@ -34,7 +34,8 @@ class Conversion:
 def describe(model: nn.Module) -> Conversion:
     """The swapped norms and those left. A layer's mask is known once it has run in training mode."""
     layers = {
-        name: Swap(was, short_name(layer), _mask_of(layer)) for name, (layer, was) in swapped(model).items()
+        name: Swap(was.kind, short_name(layer), _mask_of(layer))
+        for name, (layer, was) in swapped(model).items()
     }
     return Conversion(layers, {name: kind for name, kind in left_norms(model).items() if name not in layers})
 

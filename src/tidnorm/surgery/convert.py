@@ -13,6 +13,7 @@ from tidnorm.layers.recognise import TokenNorm, recognise
 from tidnorm.surgery.conversion import left_norms
 from tidnorm.surgery.install import install, replacement
 from tidnorm.surgery.routing import MaskFunction, routers, trials
+from tidnorm.surgery.wrappers import unwrap
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -43,7 +44,7 @@ def convert(
         layer_options: Passed to each new layer. `balanced` needs `total_steps`.
     """
     _check_arguments(model, norm, include, mask, layer_options)
-    inner = _unwrapped(model)
+    inner = unwrap(model)
     selected = _matcher(include)
     found = {name: recognise(module) for name, module in inner.named_modules() if name and selected(name)}
     upgrades = norm not in ("ln", "rms")
@@ -107,11 +108,6 @@ def _check_mask(mask: object) -> None:
         raise InputError(
             f"mask must be a function from the model's arguments to its mask, not {type(mask).__name__}."
         )
-
-
-def _unwrapped(model: nn.Module) -> nn.Module:
-    """The model inside what `torch.compile` returns."""
-    return getattr(model, "_orig_mod", model)
 
 
 def _matcher(include: str | Callable[[str], bool] | None) -> Callable[[str], bool]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
@@ -12,8 +12,15 @@ from tidnorm.layers.recognise import TokenNorm, recognise
 from tidnorm.surgery.pretrained_guard import guard_pretrained, remove_guards
 from tidnorm.surgery.routing import MaskFunction, Router, Site, routers
 
-_SWAP = "_tidnorm_swap"  # On each installed layer: what it replaced.
+_SWAP = "_tidnorm_swap"  # Holds the Origin of each installed layer.
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+
+
+class Origin(NamedTuple):
+    """The module that a layer replaced."""
+
+    kind: str
+    is_layer_norm: bool  # Whether it was an `nn.LayerNorm`, which optimizers treat apart.
 
 
 def replacement(old: nn.Module, norm: str = "bn", **options: Any) -> nn.Module:
@@ -51,7 +58,7 @@ def install(model: nn.Module, layers: Mapping[str, nn.Module], mask: MaskFunctio
             if child in new:
                 parent._modules[key] = new[child]
     for old, layer in new.items():
-        setattr(layer, _SWAP, getattr(old, _SWAP, type(old).__name__))
+        setattr(layer, _SWAP, getattr(old, _SWAP, Origin(type(old).__name__, isinstance(old, nn.LayerNorm))))
     for name, layer in layers.items():
         if isinstance(layer, Norm):
             layer.name = name
@@ -62,8 +69,8 @@ def install(model: nn.Module, layers: Mapping[str, nn.Module], mask: MaskFunctio
     guard_pretrained(model, filter(None, (_parameter_near(model, name) for name in layers)))
 
 
-def swapped(model: nn.Module) -> dict[str, tuple[nn.Module, str]]:
-    """The installed layers by name, each with the class of the module that it replaced."""
+def swapped(model: nn.Module) -> dict[str, tuple[nn.Module, Origin]]:
+    """The installed layers by name, each with what it replaced."""
     return {
         name: (layer, getattr(layer, _SWAP)) for name, layer in model.named_modules() if hasattr(layer, _SWAP)
     }

@@ -2,7 +2,7 @@
 
 It would rebuild the LayerNorms and say so in one log line, because it ignores tensors that it does not
 know. It does reject a wrong shape, so `save_pretrained` gives some parameters a leading axis of size 1,
-which `load_state_dict` takes off again.
+which `load_state_dict` takes off again. It also writes the recipe with which `tidnorm.load` opens the folder.
 """
 
 from collections.abc import Iterable
@@ -17,11 +17,23 @@ class _GuardedSave:
     def __init__(self, model: nn.Module, names: set[str]) -> None:
         self.model, self.names = WeakModule(model), names
 
-    def __call__(self, *args: Any, state_dict: dict[str, Tensor] | None = None, **kwargs: Any) -> Any:
+    def __call__(
+        self,
+        save_directory: Any,
+        is_main_process: bool = True,
+        state_dict: dict[str, Tensor] | None = None,
+        **options: Any,
+    ) -> None:
+        from tidnorm.surgery.storage import write_recipe  # It needs this module to rebuild a model.
+
         model = self.model()
         state = model.state_dict() if state_dict is None else state_dict
         marked = {name: tensor[None] if name in self.names else tensor for name, tensor in state.items()}
-        return type(model).save_pretrained(model, *args, state_dict=marked, **kwargs)
+        # Renamed for older releases, the tensors would be missed when the Trainer resumes.
+        options.setdefault("save_original_format", False)
+        type(model).save_pretrained(model, save_directory, is_main_process, state_dict=marked, **options)
+        if is_main_process:
+            write_recipe(model, save_directory)
 
 
 def guard_pretrained(model: nn.Module, parameter_names: Iterable[str]) -> None:

@@ -90,13 +90,19 @@ class Offer:
             meanings = [
                 Meaning(reading, tokens, layout) for reading, layout in product((NONZERO, ZERO), options)
             ]
-            if passed := [meaning for meaning in meanings if self._hides_padding(meaning)]:
+            passed = [meaning for meaning in meanings if self._hides_padding(meaning, ordered=True)]
+            if len(passed) > 1:
+                # Sorted lengths look like padding from either axis, so a causal model passes both ways.
+                return [
+                    meaning for meaning in passed if self._hides_padding(meaning, ordered=False)
+                ] or passed
+            if passed:
                 return passed
         return []
 
-    def _hides_padding(self, meaning: Meaning) -> bool:
+    def _hides_padding(self, meaning: Meaning, *, ordered: bool) -> bool:
         assert meaning.tokens is not None
-        mask = self._test_mask(meaning.reading)
+        mask = self._test_mask(meaning.reading, ordered)
         real, tokens = read(mask, meaning.reading), self.call.tensors[meaning.tokens]
         if real.all() or not real.any():
             return False
@@ -116,20 +122,22 @@ class Offer:
 
         return spreads(~real) is False and spreads(real) is True
 
-    def _test_mask(self, reading: Reading) -> Tensor:
+    def _test_mask(self, reading: Reading, ordered: bool) -> Tensor:
         """The mask itself, or where that would show nothing, one that pads sequences to several lengths."""
         mask, table = self.mask, per_token(self.mask)
         count, length = table.shape
-        if is_pairwise(mask) or mask.numel() != table.numel():
+        pairwise = is_pairwise(mask)
+        if ordered and len(table.unique()) > 1 and (pairwise or count != length):
             return mask
-        if count != length and len(table.unique()) > 1:
-            return mask
-        lengths = (length - (torch.arange(count) + 1) // 2 - int(count == 1)).clamp(min=1)
-        real = (torch.arange(length) < lengths[:, None]).to(mask.device).reshape(mask.shape)
-        if reading == NONZERO:
-            return real.to(mask.dtype)
+        index = torch.arange(count)
+        missing = (index + 1) // 2 + int(count == 1) if ordered else index % 2 * (length // 2 + 1)
+        lengths = (length - missing).clamp(min=1)
+        real = (torch.arange(length) < lengths[:, None]).to(mask.device)
         additive = mask.is_floating_point() and not (mask > 0).any()
-        return (~real).to(mask.dtype) * -1e4 if additive else (~real).to(mask.dtype)
+        shown, hidden = (1, 0) if reading == NONZERO else (0, -1e4 if additive else 1)
+        if pairwise or mask.numel() != real.numel():
+            return mask.masked_fill(~real.reshape(count, *[1] * (mask.dim() - 2), length), hidden)
+        return torch.where(real, shown, hidden).to(mask.dtype).reshape(mask.shape)
 
     def _reading_by_values(self) -> Reading | None:
         """For a model that padding leaks into: sequences are padded at one end, and the longest is full."""

@@ -2,6 +2,7 @@
 
 import contextvars
 import random
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -113,6 +114,7 @@ def _undisturbed(call: Call) -> Iterator[None]:
     devices = list({tensor.device for tensor in call.tensors.values() if tensor.device.type != "cpu"})
     with ExitStack() as stack:
         stack.enter_context(evaluating(call.module))
+        stack.enter_context(warnings.catch_warnings(action="ignore"))
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         kind = devices[0].type if devices else "cuda"
         stack.enter_context(torch.random.fork_rng(devices, device_type=kind))
