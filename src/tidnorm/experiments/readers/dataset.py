@@ -1,6 +1,9 @@
 """From a path to a dataset: find the splits, tell the task, and call its reader."""
 
+import gc
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -24,6 +27,19 @@ from tidnorm.experiments.readers.text import read_head, suffix_of
 _UNREAD_SUFFIXES = (".xlsx", ".xls", ".ods", ".parquet", ".arrow", ".zip", ".docx", ".pdf")
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Examples hold no cycles, and searching millions of them for some takes a third of the time."""
+    running = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if running:
+            gc.enable()
+
+
+@_collector_paused()
 def read_dataset(
     path: str | os.PathLike[str],
     task: str | None = None,
