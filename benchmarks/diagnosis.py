@@ -70,7 +70,7 @@ def monitor_row(name):
     batch, optimizer = draw(), torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
 
     def steps():
-        for _ in range(10):
+        for _ in range(25):
             call(model, batch).square().mean().backward()
             optimizer.step()
             optimizer.zero_grad()
@@ -79,8 +79,8 @@ def monitor_row(name):
         with tidnorm.Monitor(model):
             steps()
 
-    times = wall_times({"plain": steps, "monitored": monitored}, "cpu", seconds=2, rounds=9)
-    return [name, f"{times['plain'] / 1e4:.1f} ms", f"{times['monitored'] / times['plain'] - 1:+.1%}"]
+    times = wall_times({"plain": steps, "monitored": monitored}, "cpu", seconds=3, rounds=11)
+    return [name, f"{times['plain'] / 25e3:.1f} ms", f"{times['monitored'] / times['plain'] - 1:+.1%}"]
 
 
 def main():

@@ -123,6 +123,15 @@ def test_statistics_move_when_nothing_needs_a_gradient(name):
     assert layer.num_batches_tracked == 1 and (layer.running_var != 1).all()
 
 
+@pytest.mark.parametrize("name", STATEFUL)
+def test_a_retained_graph_counts_once(name):
+    layer = random_layer(name)
+    loss = layer(torch.randn(8, 6)).sum()
+    loss.backward(retain_graph=True)
+    loss.backward()
+    assert layer.num_batches_tracked == 1
+
+
 @pytest.mark.parametrize("name", OPTIONS)
 def test_half_precision_and_options(name):
     layer = random_layer(name, bias=False).to(torch.bfloat16)

@@ -112,7 +112,7 @@ class _StockMeter:
     def __init__(self, layer: Any, hooks: ExitStack) -> None:
         self._layer = layer
         self._sums = torch.zeros(3, device=layer.running_mean.device)
-        self._before = torch.zeros(2, layer.num_features, device=self._sums.device)
+        self._before = self._running()
         self._backlog: list[_Call] = []
         hooks.enter_context(layer.register_forward_pre_hook(self._note))
         hooks.enter_context(layer.register_forward_hook(self._measure, with_kwargs=True))
@@ -123,22 +123,23 @@ class _StockMeter:
         self._sums.zero_()
         return sums
 
+    def _running(self) -> Tensor:
+        buffers = self._layer._buffers  # Attribute access to a buffer is ten times slower.
+        return torch.cat((buffers["running_mean"], buffers["running_var"]))
+
     def _note(self, layer: Any, args: Any) -> None:
         if layer.training:
-            self._before = torch.stack((layer.running_mean, layer.running_var))
+            self._before = self._running()
 
     def _measure(self, layer: Any, args: Any, kwargs: Any, output: Any) -> None:
-        if not layer.training:
-            return
-        x = (*args, *kwargs.values())[0]
+        x = args[0] if args else next(iter(kwargs.values()))
         count = x.numel() // layer.num_features
-        if count < 2:
+        if not layer.training or count < 2:
             return
-        momentum = layer.momentum
-        if momentum and layer.running_mean.element_size() >= 4 and not isinstance(layer, nn.SyncBatchNorm):
-            call = self._before, torch.stack((layer.running_mean, layer.running_var)), momentum, 1 - 1 / count
+        if layer.momentum and self._before.element_size() >= 4 and not isinstance(layer, nn.SyncBatchNorm):
+            call = self._before, self._running(), layer.momentum, 1 - 1 / count
         else:  # The movement is too coarse, or its size or count is unknown here.
-            call = self._before, torch.stack(statistics_of(x.detach().movedim(1, -1), None)), 1.0, 1.0
+            call = self._before, torch.cat(statistics_of(_channels_last(layer, x.detach()), None)), 1.0, 1.0
         if _is_traced():  # A replay runs no Python, so nothing can wait in a list.
             self._add([call])
             return
@@ -156,14 +157,19 @@ class _StockMeter:
         before = widened(torch.stack([call[0] for call in calls]))
         after = torch.stack([call[1] for call in calls])
         momentum, bessel = calls[0][2:]
-        mean, var = (before + (after - before) / momentum).unbind(1)
+        mean, var = (before + (after - before) / momentum).chunk(2, dim=1)
         batch = Statistics(mean, var.clamp(min=0) * bessel)
-        tid = discrepancy(batch, Statistics(*before.unbind(1)), self._layer.eps)
+        tid = discrepancy(batch, Statistics(*before.chunk(2, dim=1)), self._layer.eps)
         rows = torch.cat((tid, torch.ones_like(tid[:, :1])), dim=1)
         total = torch.where(tid.isfinite().all(1, keepdim=True), rows, 0).sum(0)
         if self._sums.device != total.device:  # A trainer may move the model after the monitor has started.
             self._sums = self._sums.to(total.device)
         self._sums.add_(total)
+
+
+def _channels_last(layer: Any, x: Tensor) -> Tensor:
+    """A subclass may take its input with the channels last already."""
+    return x.movedim(1, -1) if x.shape[1] == layer.num_features else x
 
 
 def _is_traced() -> bool:

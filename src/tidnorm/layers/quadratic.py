@@ -110,7 +110,7 @@ class _Normalize(torch.autograd.Function):
     ) -> Tensor:
         plan = Plan(*vectors)
         ctx.save_for_backward(x, weight, real, count, *plan)
-        ctx.layer, ctx.has_bias = layer, bias is not None
+        ctx.layer, ctx.has_bias, ctx.first_backward = layer, bias is not None, True
         return _affine(x, plan.ratio * (plan.used + layer.eps).rsqrt(), weight, bias)
 
     @staticmethod
@@ -124,7 +124,10 @@ class _Normalize(torch.autograd.Function):
         with torch.no_grad():
             alignment = gain * product / count.clamp(min=1)
             correction, state = layer._advance(plan, alignment)
-            layer._commit(state, count, alignment + plan.power)
+            if ctx.first_backward:  # A retained graph can be run again, but its batch counts once.
+                layer._commit(state, count, alignment + plan.power)
+        if not torch.compiler.is_compiling():
+            ctx.first_backward = False
         inverse = (plan.used_backward + layer.eps).rsqrt()
         dx = torch.addcmul(dy * (gain * inverse), torch.where(real, x, 0), -correction * scale * inverse)
         dweight = None if weight is None else plan.ratio * product
