@@ -1,9 +1,13 @@
-"""Time each Triton kernel under many tilings, to choose `TILINGS` in kernels/gpu.py."""
+"""Time each Triton kernel under many tilings, to choose `TILINGS` in kernels/gpu.py.
+
+python benchmarks/tune_gpu.py [--unaligned]
+"""
 
 import itertools
 import math
 import multiprocessing
 import os
+import sys
 
 import torch
 from layer import contenders
@@ -12,32 +16,28 @@ from triton.runtime.errors import OutOfResources
 
 from tidnorm.kernels import gpu
 
-CASES = [
-    ((32, 512, 768), torch.bfloat16),
-    ((64, 1024, 1024), torch.bfloat16),
-    ((32, 512, 768), torch.float32),
-]
+# Shapes and dtypes, then the candidates: (tile bytes, warps, programs per core), row bytes and stages.
+ALIGNED = (
+    [((32, 512, 768), torch.bfloat16), ((64, 1024, 1024), torch.bfloat16), ((32, 512, 768), torch.float32)],
+    [(2048, 4, 6), (4096, 4, 4), (4096, 8, 3), (8192, 4, 2), (8192, 4, 3), (8192, 8, 2), (16384, 8, 2)],
+    [128, 256],
+    [1, 3, 5],
+)
+UNALIGNED = (
+    [((37, 411, 777), torch.bfloat16), ((37, 411, 777), torch.float32)],
+    [(1024, 2, 12), (2048, 4, 6), (2048, 2, 8), (4096, 4, 4), (4096, 8, 4), (8192, 16, 2)],
+    [64, 128, 256],
+    [1],
+)
+CASES, *CANDIDATES = UNALIGNED if "--unaligned" in sys.argv else ALIGNED
 TILINGS = [
     gpu.Tiling(tile_bytes, row_bytes, warps, programs, stages)
-    for (tile_bytes, warps, programs), row_bytes, stages in itertools.product(
-        [
-            (2048, 4, 6),
-            (4096, 4, 4),
-            (4096, 8, 3),
-            (8192, 4, 2),
-            (8192, 4, 3),
-            (8192, 8, 2),
-            (16384, 8, 1),
-            (16384, 8, 2),
-        ],
-        [128, 256],
-        [1, 3, 5],
-    )
+    for (tile_bytes, warps, programs), row_bytes, stages in itertools.product(*CANDIDATES)
 ]
 
 
 def use(tiling):
-    gpu.TILINGS.update(dict.fromkeys(gpu.TILINGS, tiling))
+    gpu.TILINGS.update(dict.fromkeys(gpu.TILINGS, (tiling, tiling)))
     gpu.plan.cache_clear()
 
 

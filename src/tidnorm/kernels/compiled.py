@@ -85,16 +85,17 @@ class Normalize(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         ctx.save_for_backward(x, mask, weight, stats)
         ctx.state, ctx.rule, ctx.group, ctx.has_bias = state, rule, group, bias is not None
-        return reference.output(x, mask, stats, weight, bias).to(x.dtype), stats[PENALTY].clone()
+        # Without `copy`, a cast that does nothing makes torch 2.11 pass zeros to `backward`. It is fused away.
+        return reference.output(x, mask, stats, weight, bias).to(x.dtype, copy=True), stats[PENALTY].clone()
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor, penalty_grads: Tensor) -> tuple[Tensor | None, ...]:
         x, mask, weight, stats = ctx.saved_tensors
         rule = ctx.rule
-        penalty_grad = penalty_grads[0] if rule.mean_weight or rule.std_weight or rule.var_weight else None
+        penalty_grad = penalty_grads if rule.mean_weight or rule.std_weight or rule.var_weight else None
         grads = torch.ops.tidnorm.backward_rule(
             dy, x, mask, stats, weight, penalty_grad, *ctx.state, list(rule), ctx.group
         )
         dx = reference.input_grad(dy, x, mask, stats, weight, grads).to(x.dtype)
-        dweight = None if weight is None else grads[WEIGHT_GRAD].clone()
-        return dx, None, dweight, grads[BIAS_GRAD].clone() if ctx.has_bias else None, None, None, None, None
+        dweight = None if weight is None else grads[WEIGHT_GRAD]
+        return dx, None, dweight, grads[BIAS_GRAD] if ctx.has_bias else None, None, None, None, None

@@ -85,7 +85,7 @@ class Backend(Protocol):
     def backward_sums(
         self, dy: Tensor, x: Tensor, mask: Tensor | None, stats: Tensor, weight: Tensor | None
     ) -> Tensor:
-        """(parts, 3, C): sum(dy), sum(dy (x - MEAN)), and a row that adds up to |weight dy|^2 on real rows."""
+        """(parts, 3, C): sum(dy), sum(dy (x - MEAN)), and a row whose sum is |weight dy|^2 on real rows."""
 
     def backward_map(
         self,
@@ -102,5 +102,6 @@ class Backend(Protocol):
     ) -> Tensor:
         """Return `grads`, update `state` if given, and write dx to `out`.
 
-        dx is `weight * GAIN * dy`, plus `CONSTANT + SLOPE * (x - MEAN)` on real rows.
+        dx is `weight * GAIN * dy`, plus `CONSTANT + SLOPE * (x - MEAN)` on real rows. The channels'
+        penalties are only ever summed, so the first element of `penalty_grad` stands for all.
         """

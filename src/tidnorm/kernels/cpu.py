@@ -75,7 +75,7 @@ def backward_map(
         width,
         stats.data_ptr(),
         0 if weight is None else weight.data_ptr(),
-        0.0 if penalty_grad is None else penalty_grad.item(),
+        0 if penalty_grad is None else penalty_grad.data_ptr(),
         numbers,
         grads.data_ptr(),
     )

@@ -202,6 +202,6 @@ def run_part(part: int, parts: int, kind: Any, job: tuple[int, ...]) -> None:
 
 @partial(jit, parallel=True)
 def run_parts(parts: int, kind: Any, job: tuple[int, ...]) -> None:
-    """All parts at once. One function serves the four loops, because each parallel one takes seconds to compile."""
+    """All parts at once. One function serves the four loops: each parallel one takes seconds to compile."""
     for part in numba.prange(parts):
         run_part(np.int64(part), parts, kind, job)

@@ -90,7 +90,7 @@ def forward_rule(
 
 @jit
 def backward_rule(
-    sums_at: int, parts: int, width: int, stats_at: int, weight_at: int, penalty_grad: float,
+    sums_at: int, parts: int, width: int, stats_at: int, weight_at: int, penalty_grad_at: int,
     rule: tuple[float, ...], grads_at: int,
 ) -> None:  # fmt: skip
     eps, _, strength, mean_weight, std_weight, var_weight, _, _ = rule
@@ -109,7 +109,7 @@ def backward_rule(
             drift += stats[DRIFT * width + c]
             energy += totals[2 * width + c]
         pull = min(strength, PULL_CAP / sqrt(drift / width)) * sqrt(energy / width * share)
-    push = 2 * penalty_grad * share
+    push = 2 * pointer(penalty_grad_at, FLOAT, 0)[0] * share if penalty_grad_at else 0.0
 
     results = np.empty((width, 2), np.float32)
     for c in range(width):

@@ -51,7 +51,7 @@ def pool_gradients(
     totals: Tensor, penalty_grad: Tensor | None, group: dist.ProcessGroup
 ) -> tuple[Tensor, Tensor]:
     """All ranks' backward sums as one part, and the sum of their gradients of the shared penalty."""
-    last = totals.new_zeros(1) if penalty_grad is None else penalty_grad.reshape(1).to(totals.dtype)
+    last = totals.new_zeros(1) if penalty_grad is None else penalty_grad[:1].to(totals.dtype)
     message = torch.cat([totals.flatten(), last])
     dist.all_reduce(message, group=group)
-    return message[:-1].view(1, *totals.shape), message[-1]
+    return message[:-1].view(1, *totals.shape), message[-1:]

@@ -1,6 +1,6 @@
 """The training pass as an autograd function. It saves the input and vectors of length C, nothing else."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -20,13 +20,13 @@ class Call:
     state: State  # written by the backward pass
     rule: Rule
     group: ProcessGroup | None
-    wants_penalty: bool
+    wants_penalty: bool = False
     penalty_grad: Tensor | None = None  # set if the penalty's gradient arrives outside this call's graph
-    stats: Tensor | None = None
+    stats: Tensor = field(init=False)
     finished: bool = False
 
 
-class Normalize(torch.autograd.Function):
+class _Normalize(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, mask: Tensor | None, weight: Tensor | None, bias: Tensor | None, call: Call
@@ -38,7 +38,7 @@ class Normalize(torch.autograd.Function):
         return (y, call.stats[PENALTY]) if call.wants_penalty else y
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor, penalty_grads: Tensor | None = None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, dy: Tensor, penalty_grad: Tensor | None = None) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise TidnormError(
                 "tidnorm's batch norms have no second derivative in training mode, and create_graph=True "
@@ -47,10 +47,8 @@ class Normalize(torch.autograd.Function):
         x, mask, weight = ctx.saved_tensors
         call = ctx.call
         needs_dx, _, needs_dweight, needs_dbias, _ = ctx.needs_input_grad
-        # The channels' penalties are only ever summed, so one gradient stands for all.
-        penalty_grad = call.penalty_grad
-        if penalty_grad is None and penalty_grads is not None:
-            penalty_grad = penalty_grads[0]
+        if call.penalty_grad is not None:
+            penalty_grad = call.penalty_grad
         # A retained graph can be run again, but its batch counts once.
         state = None if call.finished else call.state
         call.finished = True
@@ -60,3 +58,7 @@ class Normalize(torch.autograd.Function):
         )
         dweight = grads[WEIGHT_GRAD] if needs_dweight else None
         return dx, None, dweight, grads[BIAS_GRAD] if needs_dbias else None, None
+
+
+# `Function.apply` only adds support for `setup_context` and torch.func, and takes a tenth of a small call.
+normalize: Any = super(torch.autograd.Function, _Normalize).apply  # type: ignore[attr-defined]

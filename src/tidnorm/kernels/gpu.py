@@ -21,12 +21,13 @@ class Tiling(NamedTuple):
     stages: int
 
 
-# Chosen with `benchmarks/tune_gpu.py` on an H100.
+# Chosen with `benchmarks/tune_gpu.py` on an H100. The second of each pair is for rows that are no multiple
+# of 16 bytes, which cannot be loaded as vectors.
 TILINGS = {
-    "forward_sums": Tiling(8192, 128, 8, 2, 3),
-    "forward_map": Tiling(8192, 128, 8, 2, 3),
-    "backward_sums": Tiling(8192, 128, 8, 2, 3),
-    "backward_map": Tiling(8192, 128, 8, 2, 3),
+    "forward_sums": (Tiling(8192, 128, 4, 3, 3), Tiling(4096, 128, 4, 4, 1)),
+    "forward_map": (Tiling(16384, 128, 8, 2, 1), Tiling(4096, 128, 4, 4, 1)),
+    "backward_sums": (Tiling(8192, 128, 4, 2, 3), Tiling(4096, 128, 4, 4, 1)),
+    "backward_map": (Tiling(8192, 256, 4, 2, 3), Tiling(4096, 128, 4, 4, 1)),
 }
 _MAX_PARTS = 128  # Each program of a map reads every part's sums.
 
@@ -35,7 +36,7 @@ class _Plan:
     """One kernel's launch, for one width, element size and device."""
 
     def __init__(self, name: str, width: int, element_size: int, device: int) -> None:
-        tiling = TILINGS[name]
+        tiling = TILINGS[name][width * element_size % 16 > 0]
         cores = torch.cuda.get_device_properties(device).multi_processor_count if device >= 0 else 2
         self.kernel, self.warps, self.device = getattr(gpu_rows, name), tiling.warps, device
         self.columns = min(tiling.row_bytes // element_size, max(16, _power_of_two(width)))
@@ -69,7 +70,8 @@ class _Plan:
             self._compiled[key] = self.kernel[grid](*tensors, *numbers, *constants, num_warps=self.warps)
         else:
             stream = torch._C._cuda_getCurrentRawStream(self.device)
-            compiled[self.blocks, programs, 1](*addresses, *numbers, *constants, stream=stream)
+            header = stream, compiled.function, compiled.packed_metadata, None, None, None  # No launch hooks.
+            compiled.run(self.blocks, programs, 1, *header, *addresses, *numbers, *constants)
         return None
 
 

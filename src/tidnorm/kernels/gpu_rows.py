@@ -112,7 +112,8 @@ def forward_map(
     running_mean: tl.tensor, running_var: tl.tensor, tracked: tl.tensor, counters: tl.tensor,
     stats: tl.tensor, out: tl.tensor, rows: tl.int64, x_stride: tl.int64, parts: tl.int32, eps: tl.float32,
     mean_weight: tl.float32, std_weight: tl.float32, var_weight: tl.float32, renorm_after: tl.float32,
-    WIDTH: tl.constexpr, STEP: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STAGES: tl.constexpr, PARTS: tl.constexpr,
+    WIDTH: tl.constexpr, STEP: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    STAGES: tl.constexpr, PARTS: tl.constexpr,
 ) -> None:  # fmt: skip
     columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     mean, gain, offset = forward_rule(

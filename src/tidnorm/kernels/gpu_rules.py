@@ -109,7 +109,7 @@ def backward_rule(
     std_weight: tl.float32, var_weight: tl.float32, WIDTH: tl.constexpr, PARTS: tl.constexpr,
     ENERGY_STEP: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
-    """ENERGY_STEP is the distance between the columns that hold the gradient's energy; 0 if it is not needed."""
+    """ENERGY_STEP is the distance between the columns that hold the gradient's energy, or 0 for none."""
     plain, centred = (
         _load_parts(sums, 0, parts, columns, WIDTH, PARTS),
         _load_parts(sums, 1, parts, columns, WIDTH, PARTS),

@@ -123,7 +123,7 @@ def backward_map(
             pull * ((std - prior_std) / prior_std - stats[DRIFT].clamp(max=SHRINK_CAP)) / (prior_std * std)
         )
     if penalty_grad is not None:
-        pull = 2 * penalty_grad * share
+        pull = 2 * penalty_grad[0] * share
         constant += pull * rule.mean_weight * (mean - prior_mean)
         slope += pull * (
             rule.std_weight * (std - prior_std) / std + rule.var_weight * (var - prior_var).sign()

@@ -11,23 +11,7 @@ from tidnorm.errors import InputError, TidnormError
 from tidnorm.kernels import Moments, compiled, distributed, eager, reference
 from tidnorm.kernels.contract import COUNT, FROZEN, MEAN, PASSES, SKIPPED, VAR, Rule, State
 from tidnorm.layers.base import Norm
-
-
-def recomputing() -> bool:
-    """Whether this forward pass runs inside a backward pass, as activation checkpointing's does."""
-    return torch._C._current_graph_task_id() != -1
-
-
-class _History:
-    """What a layer remembers of its eager training calls. A copy or a pickle starts afresh."""
-
-    def __init__(self) -> None:
-        self.last: eager.Call | None = None
-        self.shared_prior: State | None = None
-        self.recomputed = False
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _History, ()
+from tidnorm.layers.history import History, recomputing
 
 
 class BatchNorm(Norm):
@@ -69,11 +53,11 @@ class BatchNorm(Norm):
         self.register_buffer("num_batches_tracked", torch.zeros((), device=device, dtype=torch.int64))
         self.register_buffer("counters", torch.zeros(3, device=device, dtype=torch.int64))
         self.register_buffer("tid_sums", torch.zeros(3, device=device, dtype=dtype), persistent=False)
-        self._history = _History()
+        self._history = History()
 
     @property
     def frozen(self) -> bool:
-        """Whether training normalises by the running statistics. Like the two counts, it waits for the device."""
+        """Whether training uses the running statistics. Like the two counts, it waits for the device."""
         return bool(self.counters[FROZEN])
 
     @property
@@ -90,7 +74,7 @@ class BatchNorm(Norm):
     def last_moments(self) -> Moments | None:
         """The moments of the last eager training call. Their count is 0 if the layer was frozen."""
         call = self._history.last
-        if call is None or call.stats is None:
+        if call is None:
             return None
         return Moments(call.stats[COUNT, 0], call.stats[MEAN], call.stats[VAR])
 
@@ -100,7 +84,7 @@ class BatchNorm(Norm):
         distributed.forget_phase(self.counters)
 
     def take_tid(self) -> Tensor:
-        """Return and clear the sum of mean TIDs, the sum of variance TIDs and the number of training passes."""
+        """Return and clear three sums over the training passes: of mean TID, of variance TID, and of 1."""
         sums = self.tid_sums.clone()
         self.tid_sums.zero_()
         return sums
@@ -162,31 +146,23 @@ class BatchNorm(Norm):
                 reference.update(stats, state, rule)
             return y
 
-        history, again = self._history, recomputing()
-        prior = (history.shared_prior or state) if again else state
+        again = recomputing()
+        prior = self._history.prior_for_recomputing(state) if again else state
         if group is not None and not distributed.must_pool(prior.counters, rule):
             group = None
-        call = eager.Call(prior, state, rule, group, wants_penalty=False)
+        call = eager.Call(prior, state, rule, group)
         y = self._run(x, mask, weight, bias, call)
         if not again:
-            # With two forwards before one backward, the first to be undone moves the buffers before
-            # checkpointing recomputes the other.
-            overlapping = history.last is not None and not (history.last.finished or history.recomputed)
-            history.last, history.shared_prior = (
-                call,
-                State(*map(torch.clone, state)) if overlapping else None,
-            )
-            if torch.is_grad_enabled() and not y.requires_grad:  # No backward pass will come.
-                assert call.stats is not None
+            self._history.add(call)
+            if not y.requires_grad and torch.is_grad_enabled():  # No backward pass will come.
                 reference.update(call.stats, state, rule)
                 call.finished = True
-        history.recomputed = again
         return y
 
     def _run(
         self, x: Tensor, mask: Tensor | None, weight: Tensor | None, bias: Tensor | None, call: eager.Call
     ) -> Tensor:
-        return eager.Normalize.apply(x, mask, weight, bias, call)
+        return eager.normalize(x, mask, weight, bias, call)
 
     def _keep_compiled_penalty(self, penalties: Tensor) -> None:
         pass
@@ -195,11 +171,11 @@ class BatchNorm(Norm):
         # The kernels work on addresses, so nothing further down would catch these.
         if not x.is_floating_point():
             raise InputError(f"{self.name} needs floating-point input, not {x.dtype}.")
-        device, shape = x.device, (self.num_features,)
+        device, width = x.device, self.num_features
         for vector in (state.mean, state.var, weight, bias):
-            if vector is not None and (vector.device != device or vector.shape != shape):
+            if vector is not None and (vector.device != device or vector.numel() != width):
                 raise InputError(
-                    f"{self.name} got input of {shape[0]} channels on {device}, but holds a tensor "
+                    f"{self.name} got input of {width} channels on {device}, but holds a tensor "
                     f"{tuple(vector.shape)} on {vector.device}."
                 )
 

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from tidnorm.errors import InputError, TidnormError
 from tidnorm.kernels import eager
 from tidnorm.kernels.contract import Rule
-from tidnorm.layers.batchnorm import BatchNorm, recomputing
+from tidnorm.layers.batchnorm import BatchNorm
+from tidnorm.layers.history import recomputing
 
 _STEPS_WITHOUT_PENALTY = 3
 _EAGER_PASSES = 1024  # Passes whose penalties may wait, if no backward pass says that a step is over.
@@ -85,7 +86,7 @@ class RegularizedBatchNorm(BatchNorm):
             self._take()
             raise self._penalty_missing()
         call.wants_penalty = True
-        y, penalties = eager.Normalize.apply(x, mask, weight, bias, call)
+        y, penalties = eager.normalize(x, mask, weight, bias, call)
         if checkpointed:
             # This pass has no graph. The leaf catches the penalty's gradient for the second pass.
             penalties = penalties.clone().requires_grad_()
@@ -99,7 +100,7 @@ class RegularizedBatchNorm(BatchNorm):
         if grad is None:
             self._waiting.detached.clear()
             raise self._penalty_missing()
-        return grad[0]
+        return grad
 
     def _keep_compiled_penalty(self, penalties: Tensor) -> None:
         if torch.is_grad_enabled():

@@ -27,7 +27,7 @@ def freeze(model: nn.Module) -> None:
 
 
 def align_clocks(layers: Sequence[nn.Module]) -> None:
-    """Give every layer the pass count of the most used, so that those a model skips freeze on time."""
+    """Give every layer the pass count of the most used, so that skipped layers freeze on time."""
     clocks: dict[torch.device, list[Tensor]] = {}
     for layer in layers:
         if isinstance(layer, BatchNorm):
@@ -39,7 +39,7 @@ def align_clocks(layers: Sequence[nn.Module]) -> None:
 
 @contextmanager
 def batch_statistics(model: nn.Module) -> Iterator[None]:
-    """Run the norms as in training and the rest as in eval mode, with no gradient, update or communication."""
+    """Run the norms as in training and the rest in eval mode, with no gradient, update or collective."""
     with ExitStack() as stack:
         stack.enter_context(evaluating(model))
         stack.enter_context(torch.no_grad())

@@ -13,7 +13,7 @@ from torch.compiler import is_dynamo_compiling
 
 from tidnorm.errors import MaskError, TidnormError
 from tidnorm.layers import align_clocks
-from tidnorm.layers.batchnorm import recomputing
+from tidnorm.layers.history import recomputing
 from tidnorm.surgery.routing import trials
 from tidnorm.surgery.routing.calls import Arguments, Call, Path, Scope, find_scopes
 from tidnorm.surgery.routing.passes import Passes, next_node_number

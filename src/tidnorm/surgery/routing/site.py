@@ -8,7 +8,7 @@ from torch.compiler import is_dynamo_compiling
 
 from tidnorm.errors import MaskError, TidnormError
 from tidnorm.layers import Norm
-from tidnorm.layers.batchnorm import recomputing
+from tidnorm.layers.history import recomputing
 from tidnorm.surgery.routing.calls import Call, Scope
 from tidnorm.surgery.routing.choice import UNPADDED, WAY_OUT, Choice, Route, lent_offers
 from tidnorm.surgery.routing.layouts import fits, layouts, per_token, read, spread
