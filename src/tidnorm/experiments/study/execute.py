@@ -30,6 +30,16 @@ def _prepare(job: Job) -> bytes:
     return pickle.dumps(prepare(job.source.read(job.settings.image_size), job.settings))
 
 
+def _warm_up(job: Job) -> None:
+    """Spend the wait for the first dataset on what a worker's first run would have to do."""
+    import torch
+
+    import tidnorm.experiments.run  # noqa: F401
+
+    if job.settings.device != "cpu" and torch.cuda.is_available():
+        torch.zeros(1, device="cuda")
+
+
 def _train(job: Job, pickled: bytes, folder: Path) -> dict[str, Any]:
     from tidnorm.experiments.run import run
 
@@ -46,15 +56,21 @@ def execute(jobs: list[Job], store: Store, workers: int, minutes: float | None) 
     deadline = time.monotonic() + (math.inf if minutes is None else 60 * minutes)
     queue, failures = _Queue(jobs), 0
     with Pool(min(workers, len(jobs))) as pool:
+        started = False
         while (left := deadline - time.monotonic()) > 0:
             while pool.has_room and (job := queue.take()):
                 if (prepared := queue.prepared.get(_data_key(job))) is None:
                     pool.submit((job, _prepare), _prepare, job)
                 else:
                     pool.submit((job, _train), _train, job, prepared, store.checkpoint_folder(job.key))
+            while not started and pool.has_room:
+                pool.submit((jobs[0], _warm_up), _warm_up, jobs[0])
+            started = True
             if not pool.busy:
                 return
             for (job, function), value, error in pool.finished(min(left, 60)):
+                if function is _warm_up:  # A run will meet the same error, and report it.
+                    continue
                 failures = 0 if error is None else failures + 1
                 if failures == MAX_FAILURES_IN_A_ROW:
                     raise TidnormError(f"Stopped after {failures} failures in a row. The last: {error}")
