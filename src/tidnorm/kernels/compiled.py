@@ -85,7 +85,7 @@ class Normalize(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         ctx.save_for_backward(x, mask, weight, stats)
         ctx.state, ctx.rule, ctx.group, ctx.has_bias = state, rule, group, bias is not None
-        # Without `copy`, a cast that does nothing makes torch 2.11 pass zeros to `backward`. It is fused away.
+        # Without `copy`, a cast that does nothing makes torch 2.11 pass zeros to `backward`.
         return reference.output(x, mask, stats, weight, bias).to(x.dtype, copy=True), stats[PENALTY].clone()
 
     @staticmethod

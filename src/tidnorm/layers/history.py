@@ -13,6 +13,15 @@ def recomputing() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def learning() -> bool:
+    """Whether a backward pass can follow this forward pass."""
+    # Reentrant checkpointing runs its first pass inside an autograd function, where both kinds of
+    # differentiation are off. Under `no_grad` only one is.
+    return torch.is_grad_enabled() or not (
+        torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()
+    )
+
+
 class History:
     """A copy or a pickle starts afresh."""
 

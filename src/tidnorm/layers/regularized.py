@@ -9,7 +9,7 @@ from tidnorm.errors import InputError, TidnormError
 from tidnorm.kernels import eager
 from tidnorm.kernels.contract import Rule
 from tidnorm.layers.batchnorm import BatchNorm
-from tidnorm.layers.history import recomputing
+from tidnorm.layers.history import learning, recomputing
 
 _STEPS_WITHOUT_PENALTY = 3
 _EAGER_PASSES = 1024  # Passes whose penalties may wait, if no backward pass says that a step is over.
@@ -70,15 +70,9 @@ class RegularizedBatchNorm(BatchNorm):
         self, x: Tensor, mask: Tensor | None, weight: Tensor | None, bias: Tensor | None, call: eager.Call
     ) -> Tensor:
         waiting = self._waiting
-        if recomputing():
-            if waiting.detached:
+        if (again := recomputing()) or not learning():
+            if again and waiting.detached:
                 call.penalty_grad = self._detached_penalty_grad()
-            return super()._run(x, mask, weight, bias, call)
-
-        # Inside an autograd function, which is where reentrant checkpointing runs its first pass, both
-        # kinds of differentiation are off. Under `no_grad` only one is.
-        checkpointed = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
-        if not (torch.is_grad_enabled() or checkpointed):
             return super()._run(x, mask, weight, bias, call)
 
         steps = sum(earlier.finished for earlier in waiting.calls)
@@ -87,8 +81,8 @@ class RegularizedBatchNorm(BatchNorm):
             raise self._penalty_missing()
         call.wants_penalty = True
         y, penalties = eager.normalize(x, mask, weight, bias, call)
-        if checkpointed:
-            # This pass has no graph. The leaf catches the penalty's gradient for the second pass.
+        if not torch.is_grad_enabled():
+            # Reentrant checkpointing's first pass has no graph. A leaf catches the gradient for its second.
             penalties = penalties.clone().requires_grad_()
             waiting.detached = [earlier for earlier in waiting.detached if earlier.grad is None] + [penalties]
         waiting.values.append(penalties)
