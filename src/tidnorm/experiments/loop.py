@@ -23,7 +23,7 @@ from tidnorm.experiments.step import Step
 from tidnorm.experiments.tasks.base import Task, model_device, scoring
 from tidnorm.layers import BalancedBatchNorm
 
-CURVES = ("step", "train_loss", "valid_loss", "mean_tid", "var_tid")
+_CURVES = ("step", "train_loss", "valid_loss", "mean_tid", "var_tid")
 _CURVE_POINTS = 20
 # Checkpoints are averaged over the last tenth of a run, when balanced BN is already frozen.
 _AVERAGED_SHARE = 0.1
@@ -36,7 +36,7 @@ class Record:
     step: int = 0
     seconds: float = 0.0
     diverged: bool = False
-    curves: dict[str, list[float | None]] = field(default_factory=lambda: {name: [] for name in CURVES})
+    curves: dict[str, list[float | None]] = field(default_factory=lambda: {name: [] for name in _CURVES})
     frozen_at: int | None = None
     before_freeze: dict[str, Any] | None = None
     weight_sums: dict[str, Tensor] = field(default_factory=dict)
@@ -50,14 +50,17 @@ class Training:
     task: Task
     train: Examples
     valid: Examples
-    steps: int
     accelerator: Accelerator
     folder: Path | None
     identity: str
 
+    @property
+    def steps(self) -> int:
+        return self.task.settings.total_steps
+
     def run(self, on_step: Callable[[int], None]) -> Record:
         model, settings, device = self.model, self.task.settings, model_device(self.model)
-        step = Step(model, self.task, self.train, self.steps, self.accelerator)
+        step = Step(model, self.task, self.train, self.accelerator)
         record = self._resume(step)
         valid_batches = list(batches_of(self.valid, sample_in_bulk(self.valid, settings, device), device))
         stops = {math.ceil(self.steps * point / _CURVE_POINTS) for point in range(1, _CURVE_POINTS + 1)}
@@ -71,10 +74,8 @@ class Training:
                 if index == 0 or index in stops:
                     self._reseed(index)
                 if index + 1 == freeze:
-                    record.frozen_at, record.before_freeze = (
-                        freeze,
-                        discrepancies(model, self.train, settings),
-                    )
+                    record.frozen_at = freeze
+                    record.before_freeze = discrepancies(model, self.train, settings)
                 step(index)
                 record.step = index + 1
                 on_step(record.step)

@@ -8,6 +8,7 @@ from torch import nn
 
 from tidnorm.diagnostics.conditioning import conditioning
 from tidnorm.diagnostics.diagnose import diagnose
+from tidnorm.diagnostics.outputs import centred
 from tidnorm.experiments.examples import Batch, Examples, model_inputs, output_mask
 from tidnorm.experiments.schedule import as_in_training, first_batches, in_bulk
 from tidnorm.experiments.settings import Settings
@@ -23,7 +24,9 @@ _SAMPLE_TRANSLATIONS = 5
 def discrepancies(model: nn.Module, train: Examples, settings: Settings) -> dict[str, Any]:
     """TID and the gap on training batches, with dropout off."""
     batches = _training_inputs(model, train, settings, _PROBED_BATCHES)
-    found = diagnose(model, batches, experiments=False, mask_fn=output_mask if train.sequences else None)
+    found = diagnose(
+        model, batches, output_fn=centred, experiments=False, mask_fn=output_mask if train.sequences else None
+    )
     layers = {
         name: {"mean_tid": layer.mean_tid, "var_tid": layer.var_tid}
         for name, layer in found.layers.items()

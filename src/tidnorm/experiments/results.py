@@ -47,7 +47,9 @@ def finished_runs(folder: Path, plan: str | None) -> list[dict[str, Any]]:
         return []
     try:
         results = json.loads((folder / RESULTS).read_bytes())
-        if results["version"] == VERSION and not results["complete"] and plan in (None, results["plan"]):
+        nothing_to_lose = not results["runs"] and not (folder / MODELS).exists()
+        unfinished = results["version"] == VERSION and not results["complete"]
+        if unfinished and (nothing_to_lose or plan in (None, results["plan"])):
             return results["runs"]
     except (OSError, ValueError, KeyError, TypeError):
         pass  # Whatever it is, it is not ours to replace.

@@ -45,7 +45,7 @@ def run(
     train = prepared.train.to(device)
     valid, test = prepared.valid.to(device), prepared.test and prepared.test.to(device)
     identity = json.dumps([prepared.digest, settings.identity])
-    training = Training(model, task, train, valid.examples, steps, accelerator, folder, identity)
+    training = Training(model, task, train, valid.examples, accelerator, folder, identity)
 
     title = f"{settings.norm}, seed {settings.seed}"
     with sdpa_kernel(_ATTENTION), _bar(title, steps, progress and accelerator.is_main_process) as on_step:

@@ -34,11 +34,10 @@ class _Loss(nn.Module):
 class Step:
     """Call it with 0, 1, 2, ... inside `running()`. Several processes each take a share of every batch."""
 
-    def __init__(
-        self, model: nn.Module, task: Task, examples: Examples, steps: int, accelerator: Accelerator
-    ) -> None:
+    def __init__(self, model: nn.Module, task: Task, examples: Examples, accelerator: Accelerator) -> None:
         settings, device = task.settings, model_device(model)
         self._task, self._examples, self._accelerator, self._device = task, examples, accelerator, device
+        steps = settings.total_steps
         on_gpu, alone = device.type == "cuda", accelerator.num_processes == 1
 
         plan = list(islice(training_rows(examples, settings), steps))
