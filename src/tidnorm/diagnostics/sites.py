@@ -24,6 +24,11 @@ class Site:
     live: bool  # It works differently in training and in eval mode.
 
     @property
+    def label(self) -> str:
+        """For use in a sentence. The norm has no name if it is the whole model."""
+        return f"layer {self.name}" if self.name else "the layer"
+
+    @property
     def stock(self) -> bool:
         return isinstance(self.module, _BatchNorm)
 

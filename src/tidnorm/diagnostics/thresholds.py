@@ -18,11 +18,12 @@ EFFECT_WHEN_COSTLY = 0.02
 # (as 25 independent tokens would), half of that with no more than FEW_SAMPLES in a batch, or opens this gap.
 SMALL_BATCH_TID = 0.2
 FEW_SAMPLES = 4
-SMALL_BATCH_GAP = 0.3
+SMALL_BATCH_GAP = 0.4
 
 # A systematic effect must be this many times what sampling noise would produce.
 COMPOSITION_OVER_NOISE = 2.0
-DRIFT_OVER_NOISE = 2.5
+DRIFT_OVER_NOISE = 1.5  # In the output,
+LAYER_DRIFT_OVER_NOISE = 3.0  # and in the statistics of some layer.
 
 # Length is named when it predicts this share of the squared difference between batches.
 LENGTH_SHARE = 0.5
@@ -31,7 +32,7 @@ LENGTH_SHARE = 0.5
 POSITION_TID = 0.3
 
 # Stale statistics or other data, judged by each layer's offset: its TID, both kinds together.
-ENTRY_SHARE = 0.25  # Stale if the first norm's offset is noise, and under this share of the worst.
+ENTRY_SHARE = 0.15  # Stale if the first norm's offset is noise, and under this share of the worst.
 TOKEN_RESIDUE = 0.7  # Other data if random tokens leave under this share of the summed offsets.
 TOTAL_RESIDUE = 0.1  # Other data if a scale and shift of the inputs leaves under this share of them,
 DATA_RESIDUE = 0.35  # or halves them and leaves under this share in every layer.

@@ -28,7 +28,7 @@ def check_batch_size(lab: Lab, scatter: Scatter) -> Finding:
     return finding(
         "small_batch",
         found,
-        f"Sampling noise alone moves the output by {noise:.1%}. It gives {worst[0].name or 'the norm'} "
+        f"Sampling noise alone moves the output by {noise:.1%}. It gives {worst[0].label} "
         f"a mean TID of {tids[worst]:.1%}; {count:,.0f} independent tokens would give {count**-0.5:.1%}.",
         noise,
     )

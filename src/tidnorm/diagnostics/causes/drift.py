@@ -57,7 +57,7 @@ def check_sharing(lab: Lab, scatter: Scatter) -> list[Finding]:
     }
     (effect,) = lab.distances(fixed(scatter.settled), fixed(pooled))
     evidence = (
-        f"{shared[0].name} is called more than once in a pass. Separate running statistics for each call "
+        f"A pass calls {shared[0].label} more than once. Separate running statistics for each call "
         f"would move the eval output by {effect:.1%}."
     )
     return [finding("shared", lab.matters(effect, thresholds.COMPOSITION), evidence, effect)]
@@ -85,21 +85,24 @@ def _distance(lab: Lab, scatter: Scatter, other: dict[Key, Statistics]) -> tuple
         for key in fresh
         if key in other
     )
-    above_noise = confirmed and effect > _chance(lab) * max(scatter.total or 0, scatter.noise or 0)
+    chance = _chance(lab) * max(scatter.total or 0, scatter.noise or 0)
+    above_noise = confirmed and effect > thresholds.DRIFT_OVER_NOISE * chance
     return effect, above_noise and lab.matters(effect, thresholds.DRIFT)
 
 
 def _chance(lab: Lab) -> float:
-    """How far apart two averages can be, in units of one batch's scatter.
+    """How far apart two averages are by chance, in units of one batch's scatter.
 
     Each is only an estimate: from these batches, or from as many as the momentum remembers.
     """
     momentum = max(site.module.momentum or 0 for site in lab.sites if site.has_tid)
-    return thresholds.DRIFT_OVER_NOISE * math.sqrt(1 / len(lab.cases) + momentum / (2 - momentum))
+    return math.sqrt(1 / len(lab.cases) + momentum / (2 - momentum))
 
 
 def _chance_offset(lab: Lab, scatter: Scatter, key: Key) -> float:
-    return _chance(lab) * max(float(scatter.total_tid(key).norm()), float(scatter.noise_tid(key).norm()))
+    """The largest offset of a layer's statistics that counts as noise."""
+    spread = max(float(scatter.total_tid(key).norm()), float(scatter.noise_tid(key).norm()))
+    return thresholds.LAYER_DRIFT_OVER_NOISE * _chance(lab) * spread
 
 
 def _offset(key: Key, statistics: Statistics, reference: Statistics) -> float:
@@ -127,10 +130,10 @@ def _judge(lab: Lab, scatter: Scatter) -> _Verdict:
     fresh = _re_estimated(scatter)
     off = {key: _offset(key, fresh[key], key[0].running) for key in fresh}
     entry, worst = next(iter(off)), max(off, key=off.__getitem__)
-    name = worst[0].name or "The norm"
+    name = worst[0].label
     if _is_held_back(worst, fresh[worst]):
         updates = int(worst[0].module.num_batches_tracked)
-        reason = f"{name} has had {updates} updates, too few to forget its initial values."
+        reason = f"With {updates} updates, {name} has not forgotten its initial values."
         return _Verdict(True, False, reason)
     if off[entry] < min(_chance_offset(lab, scatter, entry), thresholds.ENTRY_SHARE * off[worst]):
         reason = f"The data fits the first norm to within noise, but {name} is off by {off[worst]:.1%}."

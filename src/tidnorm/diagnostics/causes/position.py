@@ -38,8 +38,7 @@ def check_position(lab: Lab) -> Finding:
     early, whole = average([r.early for r in usable if r.early]), average([r.whole for r in usable])
     tid = float(discrepancy(early, whole, site.module.eps).max())
     evidence = (
-        f"At {site.name or 'the norm'}, the first half of each sequence differs from the whole by a TID "
-        f"of {tid:.1%}."
+        f"At {site.label}, the first half of each sequence differs from the whole by a TID of {tid:.1%}."
     )
     if tid < thresholds.POSITION_TID:
         return finding("position", False, evidence)
