@@ -48,7 +48,11 @@ OTHERS = {
 EVERY = FAMILIES | OTHERS
 
 
-@pytest.mark.parametrize("name", EVERY)
+def cases(names, quick):
+    return [pytest.param(name, marks=() if name in quick else pytest.mark.slow) for name in sorted(names)]
+
+
+@pytest.mark.parametrize("name", cases(EVERY, quick=[*FAMILIES, "deberta-v2", "gemma3_text"]))
 def test_padding_changes_no_real_output_or_gradient(name):
     family = EVERY[name]
     model = tidnorm.convert(family.build(), total_steps=100)
@@ -59,7 +63,9 @@ def test_padding_changes_no_real_output_or_gradient(name):
     assert_same(outcome(model, family, family.batch(seed=5, length=10, filler=9)), plain)
 
 
-@pytest.mark.parametrize("name", [name for name in EVERY if name != "vit"])
+@pytest.mark.parametrize(
+    "name", cases(EVERY.keys() - {"vit"}, quick=["t5", "qwen3", "opt", "xlnet", "torch_sequence_first"])
+)
 @pytest.mark.parametrize("lengths", [(4, 2, 3, 1), (2, 1, 1, 2, 2)], ids=["batch=time", "time=heads"])
 def test_a_first_batch_whose_sizes_coincide(name, lengths):
     family = EVERY[name]

@@ -192,8 +192,15 @@ def test_a_mask_that_the_model_makes_itself(lengths, options):
         assert_follow(masks_used(model, ids), real)
 
 
+def test_padded_ids_without_any_mask_are_an_error():
+    model = converted(nn.Sequential(nn.Embedding(VOCABULARY, WIDTH), nn.LayerNorm(WIDTH)))
+    with pytest.raises(MaskError, match="no mask, although input of Sequential is padded with 0"):
+        model(padded_ids(UNEVEN)[0])
+    assert_follow(masks_used(model, padded_ids((7, 7, 7))[0]), None)
+
+
 def test_a_norm_that_runs_before_the_model_makes_its_mask():
-    ids, real = padded_ids(UNEVEN)
+    ids, real = padded_ids((7, 6, 7))
     model = converted(OwnMask(early=True))
     for _ in range(2):
         with pytest.raises(MaskError, match="early runs before the model shows its mask"):
@@ -274,6 +281,17 @@ def test_a_pooled_norm_counts_each_sequence_that_has_a_token():
 
     ids, real = padded_ids((7, 0, 3))
     assert masks_used(converted(Pooling()), ids, real)["norm"].tolist() == [True, False, True]
+
+
+def test_norms_on_gathered_tokens_and_on_the_first_token():
+    class Gathering(HandWritten):
+        def forward(self, ids, mask):
+            x = self.embedding(ids)
+            return self.norm(x[mask]), self.blocks[0].norm1(attend(x, mask[:, None])[:, :1])
+
+    model = converted(Gathering())
+    for lengths in [(5, 5, 5), UNEVEN, (2, 6)]:
+        assert_follow(masks_used(model, *padded_ids(lengths)), None)
 
 
 def test_a_token_added_in_front_is_an_error_unless_a_block_shows_its_mask():
@@ -368,3 +386,27 @@ class Conformer(nn.Module):
 def test_a_channels_first_norm(lengths):
     real = real_tokens(lengths)
     assert_follow(masks_used(converted(Conformer()), torch.randn(*real.shape, WIDTH), ~real), real)
+
+
+@pytest.mark.filterwarnings("ignore:tidnorm left")
+def test_hugging_faces_conformer_and_patchtst():
+    sizes = {"hidden_size": WIDTH, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
+    frontend = {
+        "conv_dim": (8,),
+        "conv_stride": (4,),
+        "conv_kernel": (4,),
+        "num_conv_pos_embedding_groups": 2,
+    }
+    build = hugging_face("wav2vec2-conformer", **sizes, **frontend, apply_spec_augment=False)
+    sound, mask = torch.randn(3, 28), real_tokens((28, 20, 12)).long()
+    masks = masks_used(converted(build(), include="encoder.*"), sound, mask)
+    assert "encoder.layers.0.conv_module.batch_norm" in masks
+    assert_follow(masks, real_tokens(UNEVEN))
+    # Its first norm runs on frames while the only mask is still one over samples.
+    with pytest.raises(MaskError, match=r"feature_projection.layer_norm got input \(3, 7, 8\)"):
+        converted(build(), include="*layer_norm").train()(sound, mask)
+
+    series = hugging_face(
+        "patchtst", num_input_channels=2, context_length=16, patch_length=4, patch_stride=4, d_model=8
+    )
+    assert_follow(masks_used(converted(series()), torch.randn(3, 16, 2), torch.ones(3, 16, 2)), None)

@@ -105,6 +105,14 @@ def test_a_copy_has_its_own_masks(name, clone):
     assert_same({"output": rows.detach(), **state_of(twin)}, expected)
 
 
+def test_a_part_outlives_its_model_and_can_be_copied():
+    block = copy.deepcopy(warmed("hand_written")[0].blocks[0])
+    gc.collect()
+    block = copy.deepcopy(block)
+    block(torch.randn(2, 5, 16), torch.arange(5) < torch.tensor([[5], [2]]))
+    assert block.norm1.last_moments.count == 7
+
+
 def test_a_pickle_holds_no_activation():
     def size():
         file = io.BytesIO()
@@ -274,6 +282,22 @@ def test_blocks_compiled_one_by_one_share_a_graph():
     model.blocks = nn.ModuleList(copy.deepcopy(model.blocks[0]) for _ in range(4))
     with torch._dynamo.config.patch(recompile_limit=2):
         compiled_and_eager(tidnorm.convert(model, "bn"), FAMILIES["hand_written"], compile_blocks)
+
+
+@slow
+def test_compiled_with_graph_breaks():
+    model = HandWritten()
+    model.blocks[1].ffn.register_forward_hook(torch.compiler.disable(lambda *_: None))
+    compile_model = lambda model: torch.compile(model, backend="aot_eager")  # noqa: E731
+    compiled_and_eager(tidnorm.convert(model, "bn"), FAMILIES["hand_written"], compile_model)
+
+
+@slow
+def test_a_shared_norm_is_refused_under_compile_too():
+    model = HandWritten()
+    model.blocks = nn.ModuleList([model.blocks[0]] * 2)
+    with pytest.raises(Exception, match=r"blocks.0.norm1 is a shared norm"):
+        compiled_and_eager(tidnorm.convert(model, "bn"), FAMILIES["hand_written"], fullgraph)
 
 
 @slow

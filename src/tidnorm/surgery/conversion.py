@@ -47,6 +47,7 @@ def left_norms(model: nn.Module) -> dict[str, str]:
         for name, module in model.named_modules()
         if any(re.search(r"Norm(?![a-z])", kind.__name__) for kind in type(module).__mro__)
         and not isinstance(module, Norm)
+        and "parametrizations" not in name.split(".")
         and next(module.children(), None) is None
     }
 

@@ -132,6 +132,11 @@ def _nothing_matched(model: nn.Module, include: object) -> InputError:
         return InputError(f"include={include!r} matches none of the model's norms, which are named {shown}.")
     if any(isinstance(module, Norm) for module in model.modules()):
         return InputError(f"{type(model).__name__} is already converted: it has no other norm to swap.")
+    for name, kind in left_norms(model).items():
+        return InputError(
+            f"{name} is a {kind}, and like the model's other norms it cannot be swapped. That takes a "
+            "per-token norm over the last axis, of known width and with one argument, or an nn.BatchNorm1d."
+        )
     return InputError(
         f"{type(model).__name__} has no module that acts as a LayerNorm, an RMSNorm or an nn.BatchNorm1d. "
         "A call of F.layer_norm inside a larger module cannot be swapped: make it a module of its own."

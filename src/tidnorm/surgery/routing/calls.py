@@ -96,12 +96,14 @@ class Call:
         self.scope, self.module, self.arguments, self.parent = scope, module, arguments, parent
         self.tensors = arguments.tensors()
         self.own_form = form_of(self.tensors)
-        self.form = self.own_form if parent is None else f"{parent.form}/{self.own_form}"
+        self.form: str = self.own_form if parent is None else f"{parent.form}/{self.own_form}"
         self.finished: dict[str, Call] = {}  # The last call of each family inside this one.
         self.supplied: dict[str, Tensor | None] | None = None
         self.extra_form = ""  # That of the supplied masks.
         self.memo: dict[Any, Any] = {}
         self.span = [0, 0]  # The numbers of the autograd nodes made meanwhile.
+        self.spans: list[list[int]] = [self.span] if parent is None else [self.span, *parent.spans]
+        self.thread: int | None = None
         self.uses: dict[str, list[Any]] = {}  # Kept by the outermost call, by norm.
         self.unmasked: list[tuple[Any, torch.Size]] = []
         self.rehearsed = False
@@ -116,7 +118,7 @@ class Call:
     def close(self) -> None:
         """Break the cycles through which the arguments would wait for the garbage collector."""
         self.memo.clear()
-        for inner in self.finished.values():
+        for inner in list(self.finished.values()):
             inner.memo.clear()
 
     def chain(self) -> list["Call"]:
@@ -183,7 +185,8 @@ class Arguments:
             if kind in (tuple, list):
                 slots[slot] = kind(items.values())
             else:
-                slots[slot] = kind(items) if issubclass(kind, Mapping) else kind(**items)
+                keyed = issubclass(kind, Mapping)
+                slots[slot] = kind(items) if keyed else kind(**items)
         args = [value for slot, value in slots.items() if isinstance(slot, int)]
         return args, {slot: value for slot, value in slots.items() if isinstance(slot, str)}
 

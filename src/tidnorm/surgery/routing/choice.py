@@ -16,6 +16,7 @@ from tidnorm.surgery.routing.offers import (
     Meaning,
     Offer,
     decoder_offers,
+    hidden_padding,
     is_sequence_first,
     offers_of,
     token_layouts,
@@ -68,6 +69,12 @@ class Choice:
                 return route
             if path := unreadable(call):
                 self.objections.append(f"cannot read its padding from {call.scope.describe(path)}")
+        outermost = self.chain[-1]
+        if not (self.passed_over or any(call.scope.masks for call in self.chain)) and (
+            found := hidden_padding(outermost)
+        ):
+            about = outermost.scope.describe(found[0])
+            self.objections.append(f"no mask, although {about} is padded with {found[1]}")
         if self.objections:
             raise self._error(self.objections[0])
         return OTHER_TOKENS if self.passed_over else UNPADDED
@@ -124,6 +131,9 @@ class Choice:
         if documented and len(options) == 1 and not _has_rival(offer):
             return options[0]
         real = read(offer.mask, meaning.reading)
+        if not options and self.rows == (int(real.sum()),):
+            self.passed_over = True  # The model has gathered the real tokens itself.
+            return None
         if around is not None:
             meaning = _meaning_around(around, real, meaning.reading)
             if meaning is None:

@@ -11,9 +11,13 @@ IGNORED_LABEL = -100
 NOWHERE = -1
 
 
-# The axes of a tensor on which a mask's two axes lie. Equal ones share that axis, flattened in the order
-# that `transposed` gives. An axis that lies NOWHERE was pooled away.
 class Layout(NamedTuple):
+    """The axes of a tensor on which a mask's two axes lie.
+
+    Equal ones share that axis, flattened in the order that `transposed` gives. One that lies `NOWHERE`
+    has been pooled away.
+    """
+
     first: int
     second: int
     transposed: bool = False
@@ -56,7 +60,9 @@ def fits(layout: Layout, mask: Sequence[int], rows: Sequence[int]) -> bool:
     first, second, _ = layout
     if first == second:
         return len(rows) > 0 and rows[0] == mask[0] * mask[1]
-    if max(first, second) >= len(rows):
+    if max(first, second) >= len(rows) or (
+        NOWHERE in (first, second) and any(size != 1 for size in rows[1:])
+    ):
         return False
     return (first == NOWHERE or rows[first] == mask[0]) and (second == NOWHERE or rows[second] == mask[1])
 
@@ -74,14 +80,14 @@ def layouts(mask: Sequence[int], rows: Sequence[int]) -> list[Layout]:
 def pooled(mask: Sequence[int], rows: Sequence[int]) -> list[Layout]:
     """The same for rows that hold one vector per sequence."""
     options = (Layout(0, NOWHERE), Layout(NOWHERE, 0))
-    return [layout for layout in options if len(rows) == 1 and fits(layout, mask, rows)]
+    return [layout for layout in options if fits(layout, mask, rows)]
 
 
 def spread(real: Tensor, layout: Layout, rows: Sequence[int]) -> Tensor:
     """Lay a 2-D mask over `rows`."""
     first, second, transposed = layout
     if first == NOWHERE or second == NOWHERE:
-        return real.any(0 if first == NOWHERE else 1)
+        return real.any(0 if first == NOWHERE else 1).reshape(rows)
     if transposed or first > second:
         real = real.T
     shape = [rows[axis] if axis in (first, second) else 1 for axis in range(len(rows))]

@@ -59,7 +59,12 @@ class Offer:
             return False
         lower = torch.ones_like(mask, dtype=torch.bool).tril()
         causal = len(mask) > 1 and torch.equal(mask == mask[0, 0], lower)
-        return not self.partners or (causal and not self._confirmed)
+        if not (causal and self.partners):
+            return not self.partners
+        # With as many sequences as positions, it could also be padding to the lengths 1, 2, 3, ...
+        if any(names.mentions_padding(other.name) for other in offers_of(self.call)):
+            return True
+        return not any(self._hides_padding(meaning, ordered=False) for meaning in self._confirmed)
 
     @cached_property
     def meaning(self) -> Meaning | None:
@@ -92,7 +97,7 @@ class Offer:
             ]
             passed = [meaning for meaning in meanings if self._hides_padding(meaning, ordered=True)]
             if len(passed) > 1:
-                # Sorted lengths look like padding from either axis, so a causal model passes both ways.
+                # Sorted lengths look much like padding from either axis.
                 return [
                     meaning for meaning in passed if self._hides_padding(meaning, ordered=False)
                 ] or passed
@@ -101,18 +106,19 @@ class Offer:
         return []
 
     def _hides_padding(self, meaning: Meaning, *, ordered: bool) -> bool:
-        assert meaning.tokens is not None
+        path = meaning.tokens
+        assert path is not None
         mask = self._test_mask(meaning.reading, ordered)
-        real, tokens = read(mask, meaning.reading), self.call.tensors[meaning.tokens]
+        real, tokens = read(mask, meaning.reading), self.call.tensors[path]
         if real.all() or not real.any():
             return False
         if tokens.is_floating_point():
             tokens = tokens.detach().nan_to_num(0, 0, 0)
-        before = trials.observe(self.call, {self.path: mask, meaning.tokens: tokens})
+        before = trials.observe(self.call, {self.path: mask, path: tokens})
 
         def spreads(chosen: Tensor) -> bool | None:
             changed = trials.disturb(tokens, chosen, meaning.layout)
-            after = before and trials.observe(self.call, {self.path: mask, meaning.tokens: changed})
+            after = before and trials.observe(self.call, {self.path: mask, path: changed})
             if before is None or after is None:
                 return None
             pairs = [(x, after.inputs[norm]) for norm, x in before.inputs.items() if norm in after.inputs]
@@ -120,7 +126,12 @@ class Offer:
             share = chosen.float().mean() * 1.001
             return any((trials.difference(*pair) > 0).float().mean() > share for pair in pairs)
 
-        return spreads(~real) is False and spreads(real) is True
+        padding = ~real
+        if not ordered and len(real) == real.shape[1] and (padding & real.T).any():
+            # The sharpest test of the axes: one token that is padding only if they are the right way round.
+            padding = padding & real.T
+            padding &= padding.flatten().cumsum(0).view_as(real) == 1
+        return spreads(padding) is False and spreads(real) is True
 
     def _test_mask(self, reading: Reading, ordered: bool) -> Tensor:
         """The mask itself, or where that would show nothing, one that pads sequences to several lengths."""
@@ -142,16 +153,15 @@ class Offer:
     def _reading_by_values(self) -> Reading | None:
         """For a model that padding leaks into: sequences are padded at one end, and the longest is full."""
         marked = per_token(self.mask) != 0
-        if not marked.numel():
-            return None
         if self.mask.is_floating_point() and (self.mask < 0).any():
             return ZERO if (self.mask <= 0).all() and not marked.all() else None
         if not any((marked.diff(dim=axis).sum(axis) <= 1).all() for axis in (0, 1)):
             return None
         ends = {bool(column[0]) for column in (marked[:, 0], marked[:, -1]) if (column == column[0]).all()}
-        if len(ends) == 1:
+        customary = self.name.endswith(("key_padding_mask", "attention_mask"))
+        if len(ends) == 1 and not (customary and len(marked.unique()) == 1):
             return NONZERO if ends.pop() else ZERO
-        if self.name.endswith(("key_padding_mask", "attention_mask")):
+        if customary:
             return ZERO if names.mentions_padding(self.name) else NONZERO
         return None
 
@@ -211,6 +221,22 @@ def unreadable(call: Call) -> Path | None:
             found = lengths or (scope.may_be_mask(name) and not _is_readable(tensor))
         if found:
             return path
+    return None
+
+
+def hidden_padding(call: Call) -> tuple[Path, int] | None:
+    """Token ids whose sequences are filled up, to different lengths, with an id that occurs nowhere else."""
+    for path in call.tokens():
+        ids = call.tensors[path]
+        if ids.dim() != 2 or ids.is_floating_point() or min(ids.shape) < 2:
+            continue
+        for rows in (ids, ids.T):
+            for filler in rows[rows[:, -1] == rows[:, -2], -1].unique().tolist():
+                padded = rows == filler
+                runs = padded.sum(1)
+                trailing = (padded[:, 1:] >= padded[:, :-1]).all() and not padded[:, 0].any()
+                if trailing and runs.min() < runs.max() and padded[:, -1].sum() >= 2:
+                    return path, filler
     return None
 
 

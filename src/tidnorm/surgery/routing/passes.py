@@ -43,7 +43,7 @@ class Passes:
         self._latest = finished
         for leaf in tree_leaves(output):
             if isinstance(leaf, Tensor) and leaf.grad_fn is not None:
-                leaf.grad_fn.metadata[finished] = None
+                leaf.grad_fn.metadata[finished] = None  # type: ignore[index]
 
     def recall(self, name: str) -> Use | None:
         """The use of a norm that the running backward pass is recomputing."""

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Mapping
+from threading import get_ident
 from typing import Any
 
 import torch
@@ -37,7 +38,6 @@ class Router:
         self.top: Call | None = None
         self.passes = Passes()
         self.skips_norms = False
-        self.rehearsing = False
         self.sites = [Site(self, name, norm) for name, norm in norms.items()]
         for site in self.sites:
             site.norm.mask_source = site  # type: ignore[assignment]
@@ -108,16 +108,20 @@ class Router:
 
         if not trials.can_rerun(call.module):
             return
-        top, self.rehearsing = self.top, True
+        top = self.top
         try:
             # The graph shows which norms are shared. It needs none of its tensors for that.
             with (
                 torch.enable_grad(),
-                torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: None),
+                torch.autograd.graph.saved_tensors_hooks(lambda _: None, torch.as_tensor),
             ):
                 trials.apart(run, watched=True)
+        except TidnormError:
+            raise
+        except Exception:  # Norms that it did not reach will break the graph, and choose eagerly.
+            return
         finally:
-            self.top, self.rehearsing = top, False
+            self.top = top
 
 
 class Watcher:
@@ -131,9 +135,8 @@ class Watcher:
         if not traced and trials.unwatched.get():
             return
         # An interrupt can leave calls open, so the model's own call always starts afresh.
-        parent = (
-            None if scope.is_root or (router.top is not None and router.top.scope is scope) else router.top
-        )
+        top = router.top
+        parent = None if scope.is_root or top is None or top.scope is scope else top
         if parent is not None and not (scope.always_matters or _holds_mask(args, kwargs)):
             return
         if getattr(module, "_is_replica", False):
@@ -147,7 +150,7 @@ class Watcher:
         if scope.is_root and router.mask_function is not None and module.training:
             router.supply(call)
         if not traced:
-            call.span[0] = next_node_number()
+            call.span[0], call.thread = next_node_number(), get_ident()
             router.top = call
             if parent is None and router.skips_norms and module.training and _is_first_run_with_grad():
                 align_clocks([site.norm for site in router.sites])

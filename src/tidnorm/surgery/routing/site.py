@@ -1,5 +1,6 @@
 """One norm's end of the routing: the function that it asks for its mask."""
 
+from threading import get_ident
 from typing import TYPE_CHECKING
 
 import torch
@@ -30,32 +31,36 @@ class Site:
 
     def __call__(self, x: Tensor) -> Tensor | None:
         """The mask for `x`, channels last: True on real tokens, or None if all are."""
-        router, rows = self.router, x.shape[:-1]
-        if is_dynamo_compiling():
+        router, rows, traced = self.router, x.shape[:-1], is_dynamo_compiling()
+        if traced:
             router.prepare_trace()
         elif recomputing() and (use := router.passes.recall(self.name)) is not None:
             return use.mask
+        if 0 in rows:  # A rank with no sequences, which could teach nothing about the mask.
+            return None
         chain = [] if router.top is None else router.top.chain()
         if (
             router.mask_function is not None
             and chain
-            and chain[-1].supplied is None
             and chain[-1].scope.is_root
+            and chain[-1].supplied is None
         ):
             router.supply(chain[-1])
         form = _form(chain)
         route = self.routes.get(form)
-        if route is None or not _still_fits(route, chain, rows):
-            route = self._choose(form, chain, x)
-        if is_dynamo_compiling():
+        if traced or not chain:
+            if route is None or not _still_fits(route, chain, rows):
+                route = self._choose(form, chain, x)
             return _follow(route, chain, rows, x.device)
-        if not chain:
-            return None
-        memo, key = chain[route.depth].memo, (route, rows, x.device)
-        if route.family is not None or key not in memo:
-            memo[key] = _follow(route, chain, rows, x.device)
-        self._note(route, chain, x, memo[key])
-        return memo[key]
+
+        # The norms of a call mostly share one route, so the first makes the mask for all.
+        made = None if route is None or route.family else chain[route.depth].memo.get((route, rows, x.device))
+        if route is None or made is None:
+            if route is None or not _still_fits(route, chain, rows):
+                route = self._choose(form, chain, x)
+            made = chain[route.depth].memo[route, rows, x.device] = [_follow(route, chain, rows, x.device)]
+        self._note(route, chain, x, made[0])
+        return made[0]
 
     @torch.compiler.disable(reason="tidnorm has to see these arguments in one eager training step first")
     def _choose(self, form: str, chain: list[Call], x: Tensor) -> Route:
@@ -74,8 +79,8 @@ class Site:
         if recomputing():
             raise MaskError(
                 f"{self.name} is being recomputed for a forward pass whose mask is gone. Keep that pass's "
-                "output until its backward, do not nest reentrant checkpoints, and compile around a "
-                "checkpoint rather than inside it."
+                "output until its backward, and do not nest reentrant checkpoints. With torch.compile, "
+                "compile around each checkpoint, with no graph break inside it."
             )
         if self.router.mask_function is not None and not (chain and chain[-1].scope.is_root):
             raise MaskError(
@@ -91,7 +96,11 @@ class Site:
 
     def _note(self, route: Route, chain: list[Call], x: Tensor, mask: Tensor | None) -> None:
         self.last = route
-        if route == UNPADDED:
+        if chain[0].thread != get_ident() and chain[0].thread is not None:
+            raise MaskError(
+                f"{self.name} is running in two threads at once. Give each its own copy of the model."
+            )
+        if route.path is None and route == UNPADDED:
             chain[0].unmasked.append((self, x.shape[:-1]))
         # Reentrant checkpointing runs its first pass inside an autograd function, where both modes are off.
         learning = torch.is_grad_enabled() or not (
@@ -101,7 +110,7 @@ class Site:
             return
         uses = chain[-1].uses.setdefault(self.name, [])
         same_call = bool(uses) and uses[-1].spans[0] is chain[0].span
-        uses.append(Use(mask, [call.span for call in chain]))
+        uses.append(Use(mask, chain[0].spans))
         if len(uses) > self.repeats:
             try:
                 check_repeated(self.name, self.norm, x, len(uses), same_call)

@@ -9,9 +9,11 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from tidnorm.batches import evaluating
@@ -21,6 +23,7 @@ from tidnorm.surgery.routing.calls import Call, Path
 from tidnorm.surgery.routing.layouts import Layout, spread
 
 _SKETCH_WIDTH = 4
+_SHARDING_MARKS = ("_get_fsdp_state", "_fsdp_wrapped_module", "ds_grads_remaining")  # FSDP2, FSDP, ZeRO-3
 
 unwatched = contextvars.ContextVar("unwatched", default=False)
 
@@ -32,10 +35,7 @@ class Observation(NamedTuple):
 
 def can_rerun(module: nn.Module) -> bool:
     """A sharded module communicates in its forward pass, so one rank cannot run it alone."""
-    return not any(
-        hasattr(inner, "_get_fsdp_state") or hasattr(inner, "_is_fsdp_managed_module") or hasattr(inner, "ds_grads_remaining")
-        for inner in module.modules()
-    )  # fmt: skip
+    return not any(hasattr(inner, mark) for inner in module.modules() for mark in _SHARDING_MARKS)
 
 
 def apart(function: Callable[[], Any], *, watched: bool) -> Any:
@@ -109,6 +109,15 @@ def _noise(*shape: int) -> Tensor:
     return torch.randn(shape, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu")
 
 
+class _NoCommunication(TorchDispatchMode):
+    """The other ranks need not be running the same trial, so a collective must fail rather than wait."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if "c10d" in func.namespace:
+            raise RuntimeError(f"{func} would communicate between ranks")
+        return func(*args, **(kwargs or {}))
+
+
 @contextmanager
 def _undisturbed(call: Call) -> Iterator[None]:
     devices = list({tensor.device for tensor in call.tensors.values() if tensor.device.type != "cpu"})
@@ -116,6 +125,8 @@ def _undisturbed(call: Call) -> Iterator[None]:
         stack.enter_context(evaluating(call.module))
         stack.enter_context(warnings.catch_warnings(action="ignore"))
         stack.enter_context(torch.compiler.set_stance("force_eager"))
+        if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
+            stack.enter_context(_NoCommunication())
         kind = devices[0].type if devices else "cuda"
         stack.enter_context(torch.random.fork_rng(devices, device_type=kind))
         stack.callback(random.setstate, random.getstate())
