@@ -210,7 +210,7 @@ def precision(options):
             model = model if norm == "ln" else tidnorm.convert(model, total_steps=options.steps)
             models[norm] = train(model, *training, options.steps, options.folder / f"{norm}-{seed}")
         variants = {"LayerNorm": models["ln"]}
-        for limit in (DEFAULT_MAX_SCALE, None):
+        for limit in (1.0, DEFAULT_MAX_SCALE, None):
             variants[f"Folded, max_scale={limit}"] = tidnorm.fold(
                 models["balanced"], inputs(held_out[0][:8]), max_scale=limit
             )
@@ -238,7 +238,7 @@ def main():
     )
     parser.add_argument("--seconds", type=float, default=4.0, help="for each row of speed")
     parser.add_argument("--steps", type=int, default=1000)
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int, default=2)
     options = parser.parse_args()
     if options.what == "precision" and options.data is None:
         parser.error("precision needs DATA")

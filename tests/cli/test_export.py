@@ -64,7 +64,7 @@ def test_a_hugging_face_model(tmp_path, name):
     assert name != "bert" or "Removed 5 of 5 norms" in printed
     batch = FAMILIES[name].batch((11, 4))
     batch.pop("decoder_attention_mask", None)
-    if name == "bert":
+    if name in ("bert", "roberta"):
         batch["token_type_ids"] = batch["attention_mask"]
     assert_runs_like(tmp_path / "model", model, batch)
 

@@ -26,6 +26,7 @@ def export(
     from tidnorm.surgery.export_saved import fold_and_export, load_with_example
 
     require_free(out, overwrite)
+    example: Any
     if is_trained(model):
         trained = load_trained(model)
         loaded, example = trained.model, trained.example()

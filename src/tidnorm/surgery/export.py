@@ -18,7 +18,7 @@ from tidnorm.batches import Batch, evaluating
 from tidnorm.errors import InputError, TidnormError, import_extra
 from tidnorm.files import atomic_path
 from tidnorm.surgery.fold import verify
-from tidnorm.surgery.fold.guard import positional_names
+from tidnorm.surgery.fold.guard import by_name, positional_names
 from tidnorm.surgery.wrappers import unwrap
 
 
@@ -95,10 +95,7 @@ class _Flat(nn.Module):
         super().__init__()
         self.model = model
         args, self.kwargs = verify.fresh_arguments(model, example)
-        names = positional_names(model.forward)
-        self.args = {
-            names[index] if index < len(names) else f"input_{index}": arg for index, arg in enumerate(args)
-        }
+        self.args = by_name(positional_names(model.forward), args, {})
         self.example = {
             name: arg for name, arg in (self.args | self.kwargs).items() if isinstance(arg, Tensor)
         }
@@ -139,7 +136,8 @@ def _convert(flat: _Flat, path: Path) -> Counter[str]:
         outputs = [f"{name}_out" if name in flat.example else name for name in flat.named_outputs(*tensors)]
     free = tuple(dict.fromkeys(range(tensor.ndim), torch.export.Dim.AUTO) for tensor in tensors)
     try:
-        with _hushed():
+        # With gradients on, attention under a learned bias is traced in one layout and lowered in another.
+        with _hushed(), torch.no_grad():
             program = torch.onnx.export(
                 flat,
                 tensors,

@@ -22,7 +22,7 @@ def constrain(graph: Graph, model: nn.Module) -> None:
 def join_repeated_calls(graph: Graph) -> None:
     """One set of weights absorbs one scale, however often it is called, and a region has one norm."""
     first: dict[str, Map | NormCall] = {}
-    for call in (*graph.maps, *graph.norms):
+    for call in graph.calls():
         other = first.setdefault(call.key, call)
         name = call.module if isinstance(call, Map) else call.key
         if call.source and other.source:

@@ -1,7 +1,7 @@
 """Which calls are like one that has been checked, and so can be trusted to take the same path."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -10,28 +10,33 @@ from torch import Tensor, nn
 _LARGEST_CHOICE = 64
 
 
-class Call(NamedTuple):
-    kind: Hashable
-    sizes: list[int]
-
-
-def describe_call(module: nn.Module, entry: Hashable, arguments: Any) -> Call:
-    """What may choose a path: flags on the module, which arguments are given, small constants, and sizes."""
-    sizes: list[int] = []
-
-    def kind_of(item: Any) -> Hashable:
+def _describe(items: Iterable[Any], kind: list[Hashable], sizes: list[int]) -> None:
+    """What of the arguments may choose a path: which are given, small constants, and sizes."""
+    for item in items:
         if isinstance(item, Tensor):
-            sizes.extend(item.shape)
-            return "tensor", item.ndim
-        if isinstance(item, dict):
-            return tuple([(name, kind_of(value)) for name, value in item.items()])
-        if isinstance(item, tuple | list):
-            return tuple([kind_of(value) for value in item[:_LARGEST_CHOICE]])
-        magnitude = abs(item) if isinstance(item, int) else len(item) if isinstance(item, str) else math.inf
-        return item if magnitude <= _LARGEST_CHOICE else type(item).__name__
+            sizes += item.shape
+            kind.append(("tensor", len(sizes)))
+        elif isinstance(item, int | str):
+            large = (len(item) if isinstance(item, str) else abs(item)) > _LARGEST_CHOICE
+            kind.append("data" if large else item)
+        elif isinstance(item, dict):
+            kind.append(tuple(item))
+            _describe(item.values(), kind, sizes)
+        elif isinstance(item, tuple | list):
+            kind.append(("sequence", min(len(item), _LARGEST_CHOICE)))
+            _describe(item[:_LARGEST_CHOICE], kind, sizes)
+        else:
+            kind.append(type(item).__name__)
 
-    flags = [name for name, value in vars(module).items() if value is True]
-    return Call((entry, kind_of(arguments), *flags), sizes)
+
+Call = tuple[Hashable, list[int]]  # Its kind, and the sizes of its tensors.
+
+
+def describe_call(module: nn.Module, entry: Hashable, arguments: dict[str, Any]) -> Call:
+    kind = [entry, *arguments, *[name for name, value in vars(module).items() if value is True]]
+    sizes: list[int] = []
+    _describe(arguments.values(), kind, sizes)
+    return tuple(kind), sizes
 
 
 class _Range(NamedTuple):
@@ -47,17 +52,19 @@ class Coverage:
         self._ranges: dict[Hashable, list[_Range]] = {}
 
     def includes(self, call: Call) -> bool:
-        ranges = self._ranges.get(call.kind)
+        kind, sizes = call
+        ranges = self._ranges.get(kind)
         if ranges is None:
             return False
-        for size, (fewest, most, divisor) in zip(call.sizes, ranges, strict=True):
-            if not fewest <= size.bit_length() <= most or math.gcd(size, divisor) != divisor:
+        for size, (fewest, most, divisor) in zip(sizes, ranges, strict=True):
+            if not fewest <= size.bit_length() <= most or (size % divisor if divisor else size):
                 return False
         return True
 
     def add(self, call: Call) -> None:
-        ranges = self._ranges.get(call.kind) or [_Range(64, 0, 0)] * len(call.sizes)
-        self._ranges[call.kind] = [
+        kind, sizes = call
+        ranges = self._ranges.get(kind) or [_Range(64, 0, 0)] * len(sizes)
+        self._ranges[kind] = [
             _Range(min(fewest, size.bit_length()), max(most, size.bit_length()), math.gcd(size, divisor))
-            for size, (fewest, most, divisor) in zip(call.sizes, ranges, strict=True)
+            for size, (fewest, most, divisor) in zip(sizes, ranges, strict=True)
         ]

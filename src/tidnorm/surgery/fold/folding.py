@@ -14,7 +14,14 @@ from tidnorm.layers import Norm
 from tidnorm.surgery.fold import verify
 from tidnorm.surgery.fold.constraints import constrain
 from tidnorm.surgery.fold.graph import Graph
-from tidnorm.surgery.fold.guard import positional_names, rescaled_regions, switches_on, touched, wiring_of
+from tidnorm.surgery.fold.guard import (
+    by_name,
+    positional_names,
+    rescaled_regions,
+    switches_on,
+    touched,
+    wiring_of,
+)
 from tidnorm.surgery.fold.modules import Absorbed, Layout, ScaleShift, StandIn
 from tidnorm.surgery.fold.plan import Affine, Fate, Plan
 from tidnorm.surgery.fold.record import Folding, FoldReport, foldings, put
@@ -100,7 +107,7 @@ def _trace_example(model: nn.Module, example: Batch) -> tuple[Graph, list[str]]:
             f"{type(model).__name__} does not run once its norms are replaced ({error}). "
             "It may use a norm's attributes instead of calling it."
         ) from error
-    return graph, switches_on(model, dict(zip(positional_names(model.forward), args, strict=False)) | kwargs)
+    return graph, switches_on(model, by_name(positional_names(model.forward), args, kwargs))
 
 
 def _require_foldable(model: nn.Module, norms: dict[str, Affine], unfoldable: dict[str, str]) -> None:

@@ -108,6 +108,9 @@ class Graph:
     visible: dict[str, list[Value]] = field(default_factory=lambda: defaultdict(list))
     boundary: dict[str, list[Value]] = field(default_factory=lambda: defaultdict(list))
 
+    def calls(self) -> list[Map | NormCall]:
+        return [*self.maps, *self.norms]
+
     def owners(self) -> dict[Region, list[str]]:
         """The norms that write into each region."""
         owners: dict[Region, list[str]] = defaultdict(list)

@@ -41,7 +41,7 @@ def rescaled_regions(graph: Graph, model: nn.Module) -> dict[Region, str]:
 
 def wiring_of(graph: Graph, regions: dict[Region, str]) -> Wiring:
     wiring = {}
-    for call in (*graph.maps, *graph.norms):
+    for call in graph.calls():
         reads = regions.get(call.source.region.root) if call.source else None
         writes = regions.get(call.result.region.root) if call.result else None
         wiring[call.key] = [reads, call.source.shift if call.source and reads else None, writes]
@@ -85,7 +85,7 @@ class Guard:
                     f"The folded model holds a rescaled one there. {_WAY_OUT}"
                 )
         wiring = wiring_of(graph, regions)
-        for step in (*graph.maps, *graph.norms):
+        for step in graph.calls():
             if wiring[step.key] != self.wiring.get(step.key, _UNTOUCHED):
                 layer = step.weight.parameter if isinstance(step, Map) else step.key
                 raise TidnormError(
@@ -108,10 +108,15 @@ def positional_names(method: Callable[..., Any]) -> list[str]:
     return [item.name for item in declared if item.kind in (item.POSITIONAL_ONLY, item.POSITIONAL_OR_KEYWORD)]
 
 
+def by_name(names: list[str], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """All arguments as keywords. Those that go to `*args` are numbered."""
+    return {names[i] if i < len(names) else f"input_{i}": arg for i, arg in enumerate(args)} | kwargs
+
+
 def switches_on(module: nn.Module, arguments: dict[str, Any]) -> list[str]:
     """The arguments that are True, with the one setting that Hugging Face models also take from a config."""
     switches = [name for name, value in arguments.items() if value is True]
-    from_config = getattr(getattr(module, "config", None), "output_hidden_states", False)
+    from_config = getattr(vars(module).get("config"), "output_hidden_states", False)
     if from_config and arguments.get("output_hidden_states") is None:
         switches.append("output_hidden_states")
     return switches
@@ -131,9 +136,10 @@ def _call(entry: _Entry, /, *args: Any, **kwargs: Any) -> Any:
     guard, name, module, method = entry.guard, entry.name, entry.module, entry.method
     calls.checked = True
     try:
-        switches = switches_on(module, dict(zip(entry.positional, args, strict=False)) | kwargs)
+        arguments = by_name(entry.positional, args, kwargs) if args else kwargs
+        switches = switches_on(module, arguments)
         if not (torch.compiler.is_compiling() or torch.jit.is_tracing()):
-            call = describe_call(module, (name, method.__name__, *switches), (args, kwargs))
+            call = describe_call(module, (name, method.__name__, *switches), arguments)
             if guard.coverage.includes(call):
                 return method(module, *args, **kwargs)
             if guard.can_trace():

@@ -1,7 +1,7 @@
 """Recognise linear maps by what they do with a parameter, whichever module holds it."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
@@ -70,7 +70,7 @@ class MapFinder:
 
     def in_attention(self, scope: str, call: Operation) -> Iterator[Site]:
         """The four maps of an `nn.MultiheadAttention`."""
-        module = self._model.get_submodule(scope)
+        module: Any = self._model.get_submodule(scope)
         if module.in_proj_weight is None:
             weights = module.q_proj_weight, module.k_proj_weight, module.v_proj_weight
         else:

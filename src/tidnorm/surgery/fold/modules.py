@@ -2,7 +2,7 @@
 
 import threading
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -70,6 +70,12 @@ class Absorbed(StandIn, nn.Identity):
     def __init__(self, name: str, layout: Layout, onward: bool) -> None:
         super().__init__(name, layout)
         self.onward = onward
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
+        # In a small model, the time that `nn.Module` takes to dispatch would show.
+        if self._forward_hooks or self._forward_pre_hooks:
+            return super().__call__(*args, **kwargs)
+        return self.forward(*args, **kwargs)
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         if self.onward and not calls.checked and isinstance(x, Tensor):

@@ -43,7 +43,7 @@ class Plan:
         self._owners = graph.owners()
         self._readers: dict[Region, list[Map | NormCall]] = defaultdict(list)
         self._writers: dict[Region, list[Map]] = defaultdict(list)
-        for call in (*graph.maps, *graph.norms):
+        for call in graph.calls():
             if call.source is not None:
                 self._readers[call.source.region.root].append(call)
             if call.result is not None and isinstance(call, Map):

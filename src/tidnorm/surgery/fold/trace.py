@@ -30,7 +30,7 @@ def trace(model: nn.Module, call: Callable[[], Any], inputs: Any, name: str = ""
             hooks.enter_context(
                 module.register_forward_hook(leave, with_kwargs=True, prepend=True, always_call=True)
             )
-        with tracer:
+        with tracer, tracer.unwatched:  # Ctrl-C skips the hook that would resume watching.
             output = call()
     tracer.expose((output, inputs), "it is an output of the model")
     for path, tensor in kept_tensors(model):
@@ -80,20 +80,20 @@ class _Tracer(TorchFunctionMode):
         self._values = WeakIdKeyDictionary()
         self._scope = [name]
         self._thread = threading.get_ident()
-        self._unwatched = ExitStack()
+        self.unwatched = ExitStack()
 
     def enter(self, name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
         if threading.get_ident() == self._thread:
             self._cross(name, (args, kwargs), self._scope[-1])
             self._scope.append(name)
             if _is_leaf(module):
-                self._unwatched.enter_context(torch._C.DisableTorchFunction())
+                self.unwatched.enter_context(torch._C.DisableTorchFunction())
 
     def leave(self, name: str, module: nn.Module, args: Any, kwargs: Any, output: Any = None) -> Any:
         if threading.get_ident() != self._thread:
             return None
         if _is_leaf(module):
-            with self._unwatched:
+            with self.unwatched:
                 if isinstance(module, StandIn) and output is not None:
                     output = self._record_norm(module, next(tensors_in((args, kwargs))), output)
                 elif output is not None:
@@ -206,4 +206,5 @@ class _Tracer(TorchFunctionMode):
                 self._bind(inputs[0], Value(target.region, target.axis), alias=target)
         first = self._lookup(inputs[0])
         for tensor, value in zip(tensors_in(operation.result), results, strict=False):
-            self._bind(tensor, value, alias=first if torch._C._is_alias_of(tensor, inputs[0]) else None)
+            shared = tensor.untyped_storage().data_ptr() == inputs[0].untyped_storage().data_ptr()
+            self._bind(tensor, value, alias=first if shared else None)

@@ -27,7 +27,8 @@ def repeatable(model: nn.Module) -> Iterator[None]:
     device = device_of(model) or torch.device("cpu")
     on_gpu = device.type == "cuda"
     # TF32 rounds at 1e-3, which would hide a fault or pass for one.
-    backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn.conv] if on_gpu else []
+    cudnn: Any = torch.backends.cudnn
+    backends = [torch.backends.cuda.matmul, cudnn.conv] if on_gpu else []
     precisions = [backend.fp32_precision for backend in backends]
     try:
         for backend in backends:
