@@ -6,17 +6,14 @@ from typing import Annotated, Any
 
 import typer
 
+from tidnorm.cli.folding import MaxScale, Untie, folding_options
+
 
 def export(
     model: Annotated[Path, typer.Argument(help="A model's folder, from compare, distill or tidnorm.save.")],
     out: Annotated[Path, typer.Argument(help="The ONNX file to write.")],
-    max_scale: Annotated[
-        float | None,
-        typer.Option(
-            help="Limit on rescaling a Post-Norm stream. The default suits fp16 and int8; inf is none."
-        ),
-    ] = None,
-    untie: Annotated[bool, typer.Option("--untie", help="Fold into a copy of a tied output matrix.")] = False,
+    max_scale: MaxScale = None,
+    untie: Untie = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace OUT if it exists.")] = False,
 ) -> None:
     """Fold a saved model and write it as ONNX, checked in ONNX Runtime."""
@@ -32,9 +29,7 @@ def export(
         loaded, example = trained.model, trained.example()
     else:
         loaded, example = load_with_example(model)
-    folding: dict[str, Any] = {} if max_scale is None else {"max_scale": max_scale}
-    folding |= {"untie": True} if untie else {}
     logging.getLogger("tidnorm").setLevel(logging.ERROR)  # The reports below say the same.
-    reports = fold_and_export(loaded, example, out, overwrite=overwrite, **folding)
+    reports = fold_and_export(loaded, example, out, overwrite=overwrite, **folding_options(max_scale, untie))
     for line in "\n".join([*reports, f"Wrote {out}"]).splitlines():
         print_text(line)

@@ -19,7 +19,7 @@ from tidnorm.errors import InputError, TidnormError, import_extra
 from tidnorm.files import atomic_path
 from tidnorm.surgery.fold import verify
 from tidnorm.surgery.fold.guard import by_name, positional_names
-from tidnorm.surgery.wrappers import unwrap
+from tidnorm.wrappers import unwrap
 
 
 @dataclass

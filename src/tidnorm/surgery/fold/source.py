@@ -13,7 +13,7 @@ from tidnorm.layers.recognise import find_norms
 from tidnorm.surgery.fold.plan import Affine
 from tidnorm.surgery.fold.trace import kept_tensors
 from tidnorm.surgery.install import remove_routing
-from tidnorm.surgery.wrappers import unwrap
+from tidnorm.wrappers import unwrap
 
 _STOCK_FORWARDS = (_BatchNorm.forward, nn.SyncBatchNorm.forward)
 

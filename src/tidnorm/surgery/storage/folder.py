@@ -17,7 +17,7 @@ from tidnorm.files import atomic_path, write_text
 from tidnorm.surgery import install
 from tidnorm.surgery.fold import record
 from tidnorm.surgery.storage import architecture, weights
-from tidnorm.surgery.wrappers import unwrap
+from tidnorm.wrappers import unwrap
 
 FORMAT_VERSION = 1
 RECIPE = "tidnorm.json"
