@@ -49,6 +49,13 @@ def test_conditioning_of_the_original_ignores_what_the_padding_holds(name):
         assert other.conditioning[layer].c_max == pytest.approx(numbers.c_max, rel=1e-4), layer
 
 
+@pytest.mark.parametrize("name", ["gpt2", "roberta"])
+def test_causality_is_recognised_before_any_training(name):
+    family = FAMILIES[name]
+    diagnosis = tidnorm.diagnose(tidnorm.convert(family.build(), "bn"), draw(family, 2))
+    assert ("leak" in diagnosis.causes) == (name in CAUSAL)
+
+
 def test_a_mask_function_given_to_convert_is_followed():
     family = FAMILIES["hand_written"]
     found, given = (tidnorm.convert(family.build(), "bn") for _ in range(2))

@@ -217,9 +217,9 @@ def test_non_finite_running_statistics_are_named(tmp_path):
     diagnosis.to_html(tmp_path / "page.html")
 
 
-def test_a_last_batch_of_one_is_left_out_and_noted():
+def test_batches_of_one_sample_or_none_are_left_out_and_noted():
     model, batches = perceptron(), vectors(16, 2)
-    diagnosis = measure(model, iter([*batches, batches[0][:1]]))
+    diagnosis = measure(model, iter([*batches, batches[0][:1], batches[0][:0]]))
     assert diagnosis.gap == measure(model, batches).gap and "left out" in diagnosis.notes[0]
 
 

@@ -71,7 +71,8 @@ class Measurement:
                 observe(visit)
 
         trained = self._probe.run(case, as_in_training, note)
-        if any(site.live and (count == 1 if site.stock else count == 0) for site, _, count in seen):
+        empty = bool(seen) and not any(count for _, _, count in seen)
+        if empty or any(site.stock and count == 1 for site, _, count in seen):
             self.skipped += 1  # Training could not have used it either.
             return
         for site, statistics, count in seen:

@@ -174,7 +174,7 @@ class _Interception(TorchFunctionMode):
 def _normalise(decide: Decide, x: Tensor, mean: Tensor, var: Tensor, **options: Any) -> Tensor:
     """Eval mode with the batch's statistics in place of the running ones is training mode."""
     visit, choice = decide(x.movedim(1, -1), None)
-    if choice is Mode.TRAINING:
+    if choice is Mode.TRAINING and x.numel():
         mean, var = visit.statistics.mean.to(mean.dtype), visit.statistics.var.to(var.dtype)
     elif isinstance(choice, Statistics):
         x = _restandardised(visit, choice).movedim(-1, 1)

@@ -48,7 +48,8 @@ def _is_causal(lab: Lab, name: str, axes: Axes) -> bool:
     backward = _influence(lab, name, axes, as_in_eval, backward=True, batches=1)
     if backward is None or not backward < _ROUNDING:
         return False
-    return (_influence(lab, name, axes, as_in_eval, backward=False, batches=1) or 0.0) > 10 * _ROUNDING
+    forward = _influence(lab, name, axes, as_in_eval, backward=False, batches=1) or 0.0
+    return forward > 100 * backward  # Both are faint in a model that has hardly been trained.
 
 
 def _influence(lab: Lab, name: str, axes: Axes, rule: Rule, backward: bool, batches: int) -> float | None:
