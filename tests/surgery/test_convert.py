@@ -227,17 +227,20 @@ def test_the_stock_from_pretrained_fails_loudly_and_load_is_exact(name, tmp_path
     assert torch.equal(tidnorm.load(tmp_path)(**batch)[0], model(**batch)[0])
 
 
-@pytest.mark.parametrize("name", ["vit_tiny_patch16_224", "swin_tiny_patch4_window7_224", "mixer_s32_224"])
-def test_timm_models(name):
-    timm = pytest.importorskip("timm")
-    sizes = {
-        "vit": {"img_size": 32, "embed_dim": 12, "depth": 2},
-        "swin": {"img_size": 32, "embed_dim": 12, "depths": (2, 2), "num_heads": (2, 2), "window_size": 4},
-        "mixer": {"img_size": 64, "embed_dim": 12, "num_blocks": 2},
-    }
-    model = tidnorm.convert(timm.create_model(name, **sizes[name.split("_")[0]]), total_steps=10)
-    images = torch.randn(4, 3, *[sizes[name.split("_")[0]]["img_size"]] * 2)
+@pytest.mark.parametrize(
+    ("kind", "sizes"),
+    [
+        ("VisionTransformer", {"patch_size": 8, "depth": 2, "num_heads": 2, "qk_norm": True}),
+        ("SwinTransformer", {"depths": (2, 2), "num_heads": (2, 2), "window_size": 4}),
+        ("MlpMixer", {"patch_size": 8, "num_blocks": 2}),
+    ],
+)
+@pytest.mark.parametrize("count", [1, 3, 4])
+def test_timm_models(kind, sizes, count):
+    models = pytest.importorskip("timm.models")
+    model = tidnorm.convert(getattr(models, kind)(img_size=32, embed_dim=12, **sizes), total_steps=10)
+    images = torch.randn(count, 3, 32, 32)
     model(images).square().mean().backward()
     model.forward_features(images).square().mean().backward()
     assert not find_norms(model)
-    assert max(layer.passes for layer in layers_of(model).values()) == 2
+    assert {layer.passes for layer in layers_of(model).values()} == {2}

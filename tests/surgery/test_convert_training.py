@@ -240,7 +240,7 @@ def fullgraph(model):
     "name",
     [
         "hand_written",
-        *(pytest.param(name, marks=slow) for name in FAMILIES if name not in ("hand_written", "bart", "opt")),
+        *(pytest.param(name, marks=slow) for name in FAMILIES if name != "hand_written"),
     ],
 )
 def test_compiled_from_the_first_step_equals_eager(name):

@@ -13,7 +13,7 @@ from tidnorm.layers.recognise import TokenNorm, recognise
 from tidnorm.surgery.conversion import left_norms
 from tidnorm.surgery.install import install, replacement
 from tidnorm.surgery.routing import MaskFunction, routers, trials
-from tidnorm.surgery.wrappers import unwrap
+from tidnorm.wrappers import unwrap
 
 Model = TypeVar("Model", bound=nn.Module)
 

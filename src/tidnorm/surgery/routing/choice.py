@@ -119,7 +119,7 @@ class Choice:
         if not options and (whole := pooled(offer.shape, self.rows)):
             return whole[0] if self._pools(offer, whole) else None
         documented = offer.stated is not None and around is None
-        if documented and not options and _is_for_memory(offer):
+        if not options and (_is_for_memory(offer) if documented else around and offer.hides_no_token):
             self.passed_over = True
             return None
         meaning = offer.meaning

@@ -39,6 +39,11 @@ class Offer:
     def shape(self) -> torch.Size:
         return per_token(self.mask).shape
 
+    @property
+    def hides_no_token(self) -> bool:
+        """Whether it only keeps some tokens from others, as the mask of shifted windows does."""
+        return is_pairwise(self.mask) and len(per_token(self.mask).unique()) == 1
+
     @cached_property
     def partners(self) -> list[tuple[Path, list[Layout]]]:
         """The arguments that the mask fits, the likeliest first."""

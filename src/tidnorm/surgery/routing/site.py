@@ -9,7 +9,7 @@ from torch.compiler import is_dynamo_compiling
 
 from tidnorm.errors import MaskError, TidnormError
 from tidnorm.layers import Norm
-from tidnorm.layers.history import recomputing
+from tidnorm.layers.history import learning, recomputing
 from tidnorm.surgery.routing.calls import Call, Scope
 from tidnorm.surgery.routing.choice import UNPADDED, WAY_OUT, Choice, Route, lent_offers
 from tidnorm.surgery.routing.layouts import fits, layouts, per_token, read, spread
@@ -102,11 +102,7 @@ class Site:
             )
         if route.path is None and route == UNPADDED:
             chain[0].unmasked.append((self, x.shape[:-1]))
-        # Reentrant checkpointing runs its first pass inside an autograd function, where both modes are off.
-        learning = torch.is_grad_enabled() or not (
-            torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()
-        )
-        if not learning or not isinstance(self.norm, Norm):
+        if not learning() or not isinstance(self.norm, Norm):
             return
         uses = chain[-1].uses.setdefault(self.name, [])
         same_call = bool(uses) and uses[-1].spans[0] is chain[0].span
