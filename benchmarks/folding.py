@@ -236,7 +236,7 @@ def main():
     parser.add_argument(
         "--folder", type=Path, help="keep the exported and trained models here, and reuse them"
     )
-    parser.add_argument("--seconds", type=float, default=4.0, help="for each row of speed")
+    parser.add_argument("--seconds", type=float, default=2.5, help="for each row of speed")
     parser.add_argument("--steps", type=int, default=1000)
     parser.add_argument("--seeds", type=int, default=2)
     options = parser.parse_args()

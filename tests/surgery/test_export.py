@@ -1,5 +1,7 @@
 """ONNX export: dynamic, free of norms, and checked before it is written."""
 
+from functools import partialmethod
+
 import onnx
 import onnxruntime
 import pytest
@@ -21,6 +23,16 @@ def test_a_folded_pre_norm_encoder_is_a_graph_without_norms(tmp_path):
     for batch in (tokens(1, 1), tokens(7, 33)):
         (logits,) = session.run(["output"], {"tokens": batch.numpy()})
         torch.testing.assert_close(torch.tensor(logits), model(batch), rtol=1e-4, atol=1e-4)
+
+
+def test_weights_in_a_second_file_are_found_under_the_final_name(tmp_path, monkeypatch):
+    as_if_large = partialmethod(torch.onnx.ONNXProgram.save, external_data=True)
+    monkeypatch.setattr(torch.onnx.ONNXProgram, "save", as_if_large)
+    model, x = nn.Linear(64, 64), torch.randn(3, 64)
+    export_onnx(model, x, tmp_path / "model.onnx")
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["model.onnx", "model.onnx.data"]
+    (y,) = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, {"input": x.numpy()})
+    torch.testing.assert_close(torch.tensor(y), model(x))
 
 
 def test_a_graph_that_differs_is_not_written(tmp_path):

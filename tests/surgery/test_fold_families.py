@@ -14,7 +14,6 @@ from support.folding import assert_same_function, multiply_adds_in, norms_in
 
 import tidnorm
 from tidnorm import TidnormError, fold
-from tidnorm.surgery.storage import write_recipe
 
 STEPS = 5
 OTHER_SHAPE = {"lengths": (11, 4), "seed": 9}
@@ -126,7 +125,6 @@ def test_the_stock_loader_refuses_a_folded_model(name, tmp_path):
     folded(name).save_pretrained(tmp_path)
     with pytest.raises(RuntimeError, match="mismatch"):
         type(folded(name)).from_pretrained(tmp_path)
-    write_recipe(folded(name), tmp_path)
     assert torch.equal(first_output(name, tidnorm.load(tmp_path)), first_output(name, folded(name)))
 
 
