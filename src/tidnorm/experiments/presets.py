@@ -25,7 +25,7 @@ _TINY: dict[str, dict[str, Any]] = {
     "tag": {"layers": 4, "dropout": 0.0, "batch_tokens": 4096, "learning_rate": 5e-3},
     "classify": _NARROW | {"steps": 600, "batch_tokens": 4096, "learning_rate": 2e-3},
     "lm": _NARROW | {"dropout": 0.1, "batch_size": 32, "learning_rate": 6e-3},
-    "translate": _NARROW | {"vocab_size": 4000, "steps": 1500, "batch_tokens": 1536, "learning_rate": 6e-3},
+    "translate": _NARROW | {"vocab_size": 4000, "steps": 1500, "batch_tokens": 1536, "learning_rate": 3.5e-3},
     "image": _NARROW | {"layers": 3, "learning_rate": 2e-3},
 }
 
