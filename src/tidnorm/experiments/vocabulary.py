@@ -54,7 +54,11 @@ def joined(texts: Iterable[Ids]) -> np.ndarray:
 
 
 def truncated_ids(
-    tokenizer: Tokenizer, texts: Sequence[str], max_length: int, report: Callable[[str], None]
+    tokenizer: Tokenizer,
+    texts: Sequence[str],
+    max_length: int,
+    report: Callable[[str], None],
+    noun: str = "texts",
 ) -> list[Ids]:
     """The first ids of each text, leaving room for one special token. Reports how many texts were cut."""
     # Tokenising takes most of the time, so stop early, and read on only where that gave too few tokens.
@@ -64,5 +68,5 @@ def truncated_ids(
     for index, whole in zip(short, token_ids(tokenizer, [texts[i] for i in short]), strict=True):
         ids[index] = whole
     if cut := sum(len(text) >= max_length for text in ids):
-        report(f"{cut:,} of {len(texts):,} texts are cut to max_length ({max_length} tokens).")
+        report(f"{cut:,} of {len(texts):,} {noun} are cut to max_length ({max_length} tokens).")
     return [text[: max_length - 1] for text in ids]

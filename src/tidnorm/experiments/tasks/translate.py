@@ -43,9 +43,10 @@ class Translate(Writing):
         )
 
     def encode(self, items: list[Pair], report: Callable[[str], None]) -> Examples:
-        texts = [pair.source for pair in items] + [pair.target for pair in items]
-        ids = truncated_ids(self.tokens, texts, self.settings.max_length, report)
-        sources, targets = ids[: len(items)], ids[len(items) :]
+        sources, targets = (
+            truncated_ids(self.tokens, texts, self.settings.max_length, report, noun)
+            for noun, texts in zip(("sources", "targets"), zip(*items, strict=True), strict=True)
+        )
         source = Sequences.of([len(text) + 1 for text in sources], tokens=joined(sources))
         labels = joined(targets)
         lengths = [len(text) + 1 for text in targets]
