@@ -4,7 +4,9 @@ import copy
 import gc
 import io
 import pickle
+import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -73,6 +75,78 @@ def test_checkpointing_from_the_first_step(name, reentrant):
     family = FAMILIES[name]
     model, batch = tidnorm.convert(family.build(), "bn"), family.batch((4, 2, 3, 1))
     assert_same(outcome(with_checkpointing(model, reentrant), family, batch), outcome(model, family, batch))
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_checkpointing_the_whole_model(reentrant):
+    def around(model):
+        def run(_, ids, mask):
+            return model(ids, mask)
+
+        anchor = torch.zeros(1, requires_grad=True)
+        return lambda ids, mask: checkpoint(run, anchor, ids, mask, use_reentrant=reentrant)
+
+    model, family = warmed("hand_written")
+    assert_same(outcome(model, family, family.batch(), around), outcome(model, family, family.batch()))
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs")
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_nested_checkpoints_are_right_or_refused(reentrant):
+    class Nested(Checkpointed):
+        def run(self, function, *args):
+            return super().run(super().run, function, *args)
+
+    model, family = warmed("hand_written")
+    nested = with_checkpointing(model, reentrant)
+    nested.__class__ = Nested
+    if reentrant:
+        with pytest.raises(tidnorm.MaskError, match="do not nest reentrant checkpoints"):
+            outcome(nested, family, family.batch())
+    else:
+        assert_same(outcome(nested, family, family.batch()), outcome(model, family, family.batch()))
+
+
+@pytest.mark.parametrize("name", ["torch_translator", "torch_sequence_first", "hand_written"])
+def test_once_warm_routing_reads_no_value(name):
+    """Tensors on the meta device have none to read, so on a GPU it never waits."""
+    model, family = warmed(name)
+    seen = []
+    for layer in layers_of(model).values():
+        layer.forward = lambda x, layer=layer: seen.append(layer.mask_source(x)) or x
+    batch = family.batch((2, 9, 6, 4))
+    model.to("meta")(**{key: tensor.to("meta") for key, tensor in batch.items()})
+    assert len(seen) == len(layers_of(model)) and all(mask.numel() == 36 for mask in seen)
+
+
+def test_two_threads_cannot_train_one_model():
+    model, family = warmed("hand_written")
+    entered, released = threading.Event(), threading.Event()
+
+    def hold(*_):
+        if threading.current_thread() is not threading.main_thread():
+            entered.set()
+            released.wait(30)
+
+    def start_other(*_):
+        if threading.current_thread() is threading.main_thread():
+            pool.submit(model, **family.batch((2, 7, 6)))
+            entered.wait(30)
+
+    model.embedding.register_forward_hook(hold)
+    model.blocks[1].register_forward_hook(start_other)
+    with ThreadPoolExecutor(1) as pool:
+        try:
+            with pytest.raises(tidnorm.MaskError, match="two threads"):
+                model(**family.batch())
+        finally:
+            released.set()
+
+
+def test_a_data_parallel_replica_is_refused():
+    model, family = warmed("hand_written")
+    with pytest.raises(tidnorm.TidnormError, match="torchrun"):
+        model._replicate_for_data_parallel()(**family.batch())
 
 
 def test_two_forwards_each_use_their_own_mask():
@@ -245,7 +319,10 @@ def fullgraph(model):
 )
 def test_compiled_from_the_first_step_equals_eager(name):
     family = FAMILIES[name]
-    compiled_and_eager(tidnorm.convert(family.build(), total_steps=2), family, fullgraph)
+    model = tidnorm.convert(family.build(), total_steps=2)
+    if hasattr(model, "config"):
+        model.config.use_cache = False  # torch 2.11 cannot trace the making of a cache.
+    compiled_and_eager(model, family, fullgraph)
 
 
 @slow
@@ -298,6 +375,16 @@ def test_a_shared_norm_is_refused_under_compile_too():
     model.blocks = nn.ModuleList([model.blocks[0]] * 2)
     with pytest.raises(Exception, match=r"blocks.0.norm1 is a shared norm"):
         compiled_and_eager(tidnorm.convert(model, "bn"), FAMILIES["hand_written"], fullgraph)
+
+
+@slow
+def test_a_compiled_block_inside_a_checkpoint_is_refused():
+    model, family = warmed("hand_written")
+    model = with_checkpointing(model, reentrant=True)
+    torch.compiler.reset()
+    model.blocks[0].compile(backend="eager")
+    with pytest.raises(RuntimeError, match="compile around each checkpoint"):
+        model(**family.batch()).sum().backward()
 
 
 @slow
