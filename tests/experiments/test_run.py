@@ -137,14 +137,17 @@ def test_a_foreign_or_damaged_checkpoint_is_refused(steps_taken, tmp_path):
 
 
 def test_averaging_gives_the_mean_of_the_last_checkpoints(steps_taken, tmp_path):
-    shared = {"norm": "ln", "checkpoint_seconds": 0}
+    shared = {"norm": "balanced", "checkpoint_seconds": 0}
     steps_taken.stop = 19
     with pytest.raises(KeyboardInterrupt):
         train("tag", tmp_path / "plain", **shared)
     before_last = torch.load(tmp_path / "plain/checkpoint.pt")["model"]
     train("tag", tmp_path / "plain", **shared)
     train("tag", tmp_path / "averaged", average=2, **shared)
-    expected = {name: (last + before_last[name]) / 2 for name, last in weights(tmp_path / "plain").items()}
+    expected = {  # The counters, which hold the freeze, stay as they were.
+        name: (last + before_last[name]) / 2 if last.is_floating_point() else last
+        for name, last in weights(tmp_path / "plain").items()
+    }
     assert_close(weights(tmp_path / "averaged"), expected, rtol=0, atol=1e-7)
 
 

@@ -26,6 +26,7 @@ from tidnorm.experiments.settings import Settings
 from tidnorm.experiments.tasks import prepare
 from tidnorm.report.comparison import write_report
 from tidnorm.report.terminal import print_results, print_text
+from tidnorm.report.text import count
 
 
 def compare(dataset: Dataset, plan: list[Settings], out: Path | None = None) -> dict[str, Any]:
@@ -59,7 +60,8 @@ def compare(dataset: Dataset, plan: list[Settings], out: Path | None = None) -> 
         folder, runs = processes.on_main(accelerator, take_folder)
         results = {"version": VERSION, "complete": False, "plan": identity, "data": data, "runs": runs}
         save()
-        say(f"{dataset.name}: {dataset.task}, {sizes['train']:,} training examples, {len(plan)} runs.")
+        examples = count(sizes["train"], "training example")
+        say(f"{dataset.name}: {dataset.task}, {examples}, {count(len(plan), 'run')}.")
         for note in prepared.notes:
             say(note)
         if runs:

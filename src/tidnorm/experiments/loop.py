@@ -98,7 +98,7 @@ class Training:
                     self._save(step, record)
                     saved = time.perf_counter()
         means = {name: total / len(averaged) for name, total in record.weight_sums.items()}
-        model.load_state_dict(means, strict=False)
+        model.load_state_dict(model.state_dict() | means)
         return record
 
     def _reseed(self, index: int) -> None:
