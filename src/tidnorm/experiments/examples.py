@@ -82,7 +82,7 @@ class Examples:
         digest = sha256(self.lengths.tobytes())
         for columns in (self.columns, *(part.columns for part in self.sequences)):
             for column in columns.values():
-                digest.update(column.numpy())
+                digest.update(column.numpy().data)
         return digest.hexdigest()
 
 
