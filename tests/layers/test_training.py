@@ -166,6 +166,11 @@ def test_the_freeze_comes_after_80_percent_of_the_passes_and_survives_a_resume(d
     assert error(layer(*batch[:2]), layer.eval()(batch[0])) < 1e-6
 
 
+@pytest.mark.parametrize(("freeze_at", "passes"), [(0.29, 29), (0, 1), (1, 100)])
+def test_the_freeze_can_be_moved(freeze_at, passes):
+    assert tidnorm.BalancedBatchNorm(8, total_steps=100, freeze_at=freeze_at).freeze_after == passes
+
+
 def test_a_skipped_layer_keeps_the_models_clock():
     layers = [tidnorm.BalancedBatchNorm(8, total_steps=10) for _ in range(2)]
     for index in range(9):

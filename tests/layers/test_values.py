@@ -108,6 +108,12 @@ def test_loaded_statistics_are_kept_even_without_a_count(device):
     assert error(step(layer, x, mask, dy)["mean"], 0.95 * 3 + 0.05 * x[mask].mean(0)) < 1e-6
 
 
+def test_loading_only_the_statistics_keeps_the_phase():
+    layer = random_layer("frozen", 8)
+    layer.load_state_dict({"running_mean": torch.ones(8), "running_var": torch.ones(8)}, strict=False)
+    assert (layer.frozen, layer.passes, layer.num_batches_tracked) == (True, 2, 2)
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_loss_scaling_scales_every_gradient_exactly(kind, device):
     layer = random_layer(kind, 24, device=device)

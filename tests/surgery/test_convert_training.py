@@ -325,6 +325,15 @@ def test_compiled_from_the_first_step_equals_eager(name):
     compiled_and_eager(model, family, fullgraph)
 
 
+def test_two_models_compile_in_one_process():
+    torch.compiler.reset()
+    batch = FAMILIES["hand_written"].batch()
+    for norm in ("bn", "brn"):
+        model = tidnorm.convert(HandWritten(), norm)
+        compiled = torch.compile(model, fullgraph=True, backend="eager")
+        torch.testing.assert_close(compiled(**batch), model(**batch))
+
+
 @slow
 @pytest.mark.parametrize("name", ["bert", "hand_written"])
 def test_compiled_with_changing_shapes(name):

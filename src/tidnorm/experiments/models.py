@@ -165,12 +165,15 @@ def _norm_options(settings: Settings) -> dict[str, Any]:
         for weight in (settings.mean_weight, settings.std_weight)
     )
     penalty = {"mean_weight": mean_weight, "std_weight": std_weight, "l1_variance": settings.l1_variance}
-    # A freeze planned for a run twice as long is never reached.
-    total_steps = {"freeze": steps, "none": 2 * steps + 2, "renorm": None}[settings.ending]
+    # A freeze planned for a far longer run is never reached.
+    total_steps = {"freeze": steps, "none": math.ceil((steps + 2) / settings.freeze_at), "renorm": None}[
+        settings.ending
+    ]
     options: dict[str, dict[str, Any]] = {
         "bn": shared,
         "rbn": shared | penalty,
-        "balanced": shared | {"total_steps": total_steps, "strength": settings.strength},
+        "balanced": shared
+        | {"total_steps": total_steps, "strength": settings.strength, "freeze_at": settings.freeze_at},
         # The baselines' own warm-ups suit runs of about 100,000 steps; they keep their share of this one.
         "brn": shared | {"warmup": max(1, steps // 20)},
         "powernorm": {"warmup": max(1, steps // 10)},

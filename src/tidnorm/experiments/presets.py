@@ -91,7 +91,7 @@ _DISPLACES = {"steps": ["epochs"], "epochs": ["steps"], "penalty_weight": ["mean
 # The only norms that read each of these settings.
 _READERS = {
     **dict.fromkeys(["penalty_weight", "mean_weight", "std_weight", "l1_variance"], ("rbn",)),
-    **dict.fromkeys(["strength", "ending"], ("balanced",)),
+    **dict.fromkeys(["strength", "freeze_at", "ending"], ("balanced",)),
     **dict.fromkeys(["momentum", "recalibrate"], ("bn", "rbn", "balanced", "brn")),
     **dict.fromkeys(
         ["norm_scope", "norm_layers"], ("rms", "bn", "rbn", "balanced", "brn", "powernorm", "mabn", "dyt")

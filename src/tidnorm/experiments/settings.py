@@ -29,6 +29,7 @@ class Settings:
     std_weight: float | None = None
     l1_variance: bool = False
     strength: float = 0.5
+    freeze_at: float = 0.8
     ending: Literal["freeze", "none", "renorm"] = "freeze"
 
     width: int = 64
@@ -115,7 +116,7 @@ _RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
         lambda value: 0 <= value < 1,
         "dropout attention_dropout activation_dropout token_dropout warmup label_smoothing",
     ),
-    "above 0 and at most 1": (lambda value: 0 < value <= 1, "momentum"),
+    "above 0 and at most 1": (lambda value: 0 < value <= 1, "momentum freeze_at"),
     "at least 2": (lambda value: value >= 2, "max_length"),
 }
 

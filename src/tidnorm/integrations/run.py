@@ -7,7 +7,6 @@ from torch import nn
 from tidnorm.diagnostics.monitor import Monitor
 from tidnorm.errors import InputError
 from tidnorm.layers import BalancedBatchNorm, BatchNorm, Norm
-from tidnorm.layers.balanced import FREEZE_PERCENT
 
 
 class Run:
@@ -37,7 +36,7 @@ class Run:
         """An epoch's last step may have fewer batches, which would leave the layers' own clock behind."""
         waiting = []
         for layer, total in self._scheduled:
-            if steps_done > 0 and 100 * steps_done >= FREEZE_PERCENT * total:
+            if steps_done > 0 and steps_done / total >= layer.freeze_at:
                 layer.freeze()
             else:
                 waiting.append((layer, total))

@@ -24,10 +24,10 @@ class Tiling(NamedTuple):
 # Chosen with `benchmarks/tune_gpu.py` on an H100. The second of each pair is for rows that are no multiple
 # of 16 bytes, which cannot be loaded as vectors.
 TILINGS = {
-    "forward_sums": (Tiling(8192, 128, 4, 3, 3), Tiling(4096, 128, 4, 4, 1)),
-    "forward_map": (Tiling(16384, 128, 8, 2, 1), Tiling(4096, 128, 4, 4, 1)),
-    "backward_sums": (Tiling(8192, 128, 4, 2, 3), Tiling(4096, 128, 4, 4, 1)),
-    "backward_map": (Tiling(8192, 256, 4, 2, 3), Tiling(4096, 128, 4, 4, 1)),
+    "forward_sums": (Tiling(8192, 128, 4, 3, 3), Tiling(4096, 128, 8, 4, 1)),
+    "forward_map": (Tiling(16384, 128, 8, 2, 1), Tiling(8192, 128, 16, 2, 1)),
+    "backward_sums": (Tiling(8192, 128, 4, 2, 3), Tiling(2048, 128, 4, 6, 1)),
+    "backward_map": (Tiling(8192, 256, 4, 2, 3), Tiling(4096, 128, 8, 4, 1)),
 }
 _MAX_PARTS = 128  # Each program of a map reads every part's sums.
 

@@ -192,8 +192,12 @@ class BatchNorm(Norm):
         mean, var = state_dict.get(f"{prefix}running_mean"), state_dict.get(f"{prefix}running_var")
         if mean is not None and var is not None and not mean.is_meta:
             # A stock batch norm has no counters, and its statistics may come without a count.
-            state_dict.setdefault(f"{prefix}counters", torch.zeros(3, dtype=torch.int64, device=mean.device))
-            if not state_dict.get(f"{prefix}num_batches_tracked", 0):
+            for name in ("counters", "num_batches_tracked"):
+                own = getattr(self, name)
+                state_dict.setdefault(
+                    prefix + name, torch.zeros_like(own, device="cpu") if own.is_meta else own
+                )
+            if not state_dict[f"{prefix}num_batches_tracked"]:
                 state_dict[f"{prefix}num_batches_tracked"] = (mean.any() | (var != 1).any()).long()
         super()._load_from_state_dict(state_dict, prefix, *args)
         distributed.forget_phase(self.counters)

@@ -22,8 +22,9 @@ from tidnorm.surgery.routing.site import Site
 
 MaskFunction = Callable[..., Tensor | Mapping[str, Tensor | None] | None]
 
-# Code that runs while a graph is traced can be handed constants only, so it finds its router by number.
-_BY_NUMBER: "weakref.WeakValueDictionary[int, Router]" = weakref.WeakValueDictionary()
+# Code that runs while a graph is traced can be handed constants only, so it finds its router by key.
+# The key is text, because a number that differs between two models would become symbolic.
+_BY_KEY: "weakref.WeakValueDictionary[str, Router]" = weakref.WeakValueDictionary()
 
 
 class Router:
@@ -52,8 +53,8 @@ class Router:
         self._register()
 
     def _register(self) -> None:
-        self.number = id(self)
-        _BY_NUMBER[self.number] = self
+        self.key = str(id(self))
+        _BY_KEY[self.key] = self
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"top": None}
@@ -95,7 +96,7 @@ class Router:
         root.take_supplied(masks)
 
     def prepare_trace(self) -> None:
-        _rehearse_current(self.number)
+        _rehearse_current(self.key)
 
     def rehearse(self, call: Call) -> None:
         """Run a call eagerly and on the side, so that the routes are known before it is traced."""
@@ -158,7 +159,7 @@ class Watcher:
         if parent is None and any(site.norm.training for site in self.sites):
             values = [value if _is_plain(value) else None for value in call.arguments.values.values()]
             paths, structures = tuple(call.arguments.values), tuple(call.arguments.structures.items())
-            _rehearse_traced(router.number, scope.name, paths, structures, *values)
+            _rehearse_traced(router.key, scope.name, paths, structures, *values)
         even_if_checkpointed(_set_top, router, call)
 
     def leave(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
@@ -223,17 +224,17 @@ def _is_first_run_with_grad() -> bool:
 
 
 @torch.compiler.assume_constant_result
-def _rehearse_traced(number: int, name: str, paths: tuple[Path, ...], structures: Any, *values: Any) -> None:
-    router = _BY_NUMBER[number]
+def _rehearse_traced(key: str, name: str, paths: tuple[Path, ...], structures: Any, *values: Any) -> None:
+    router = _BY_KEY[key]
     scope = next(scope for scope in router.scopes if scope.name == name)
     arguments = Arguments(dict(zip(paths, values, strict=True)), dict(structures))
     router.rehearse(Call(scope, scope.module(), arguments, None))
 
 
 @torch.compiler.assume_constant_result
-def _rehearse_current(number: int) -> None:
+def _rehearse_current(key: str) -> None:
     """For a part of the model that is compiled alone, inside a call that began eagerly."""
-    router = _BY_NUMBER[number]
+    router = _BY_KEY[key]
     if router.top is not None and not (root := router.top.chain()[-1]).rehearsed:
         root.rehearsed = True
         router.rehearse(root)
