@@ -53,7 +53,7 @@ def load_pretrained(source: str | os.PathLike[str]) -> Pretrained:
         model: Any = load(name) if saved else _load_stock(name, transformers)
         if model.main_input_name != "input_ids":
             raise InputError(
-                f"{name} takes {model.main_input_name}, not text. Use it from Python, with batches of your own."
+                f"{name} takes {model.main_input_name}, not text. Use it from Python, with your own batches."
             )
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         # Without its files, a tokenizer is built from the model's type alone and knows no word.

@@ -41,16 +41,17 @@ class StandIn(Norm):
             self.observer(x, y, mask)
         return y
 
-    def standardised(self, x: Tensor) -> Tensor:
-        """What the teacher's norm makes of `x` before its weight and bias."""
+    def standardised(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """What the teacher's norm makes of `x` before its weight and bias, and what it divides by."""
         x = x.float()
         if self.norm.centred:
             x = x - x.mean(-1, keepdim=True)
-        return x * (x.square().mean(-1, keepdim=True) + max(self.norm.eps, _SMALLEST_EPS)).rsqrt()
+        deviation = (x.square().mean(-1, keepdim=True) + max(self.norm.eps, _SMALLEST_EPS)).sqrt()
+        return x / deviation, deviation
 
     @torch.no_grad()
     def copy_into(self, layer: BatchNorm) -> None:
-        """Make `layer`, which has the teacher's weight and bias, compute this map in training and eval mode."""
+        """Make `layer`, which has the teacher's weight and bias, compute this map in either mode."""
         deviation = (-self.log_scale).exp()
         layer.eps = min(layer.eps, float(deviation.min()) ** 2 / 2)
         layer.running_var.copy_(deviation.square() - layer.eps)

@@ -17,7 +17,7 @@ _SAMPLES = 64
 
 
 class Checkpoint:
-    """A file that belongs to one teacher and one number of steps. Any other file is refused, never replaced."""
+    """A file that belongs to one teacher and one number of steps. Any other is refused, not replaced."""
 
     def __init__(self, path: str | os.PathLike[str], teacher: nn.Module, steps: int) -> None:
         self.path = Path(path)

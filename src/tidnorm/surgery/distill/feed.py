@@ -51,7 +51,11 @@ class Feed:
         return tokens / self._recipe.step_tokens + len(self._whole)
 
     def calibration(self) -> Iterator[Batch]:
-        return self._mixed(self._epoch(-1, _SMALL_BATCH_TOKENS), _SMALL_BATCH_TOKENS, -1)
+        batches = self._mixed(self._epoch(-1, _SMALL_BATCH_TOKENS), _SMALL_BATCH_TOKENS, -1)
+        yield next(batches)  # The refit studies the model on the first one.
+        if self.odd is not None:
+            yield from self.odd.openings(random.Random("openings"))
+        yield from batches
 
     def training(self, start: int) -> Iterator[Batch]:
         """The batches of every step from `start` on."""
@@ -115,10 +119,11 @@ def _inputs(model: Any, batch: Batch) -> Batch:
     args, kwargs = tree_map_only(
         Tensor, lambda tensor: tensor.detach().to("cpu", copy=True), arguments(batch)
     )
-    if hasattr(model, "main_input_name") and "labels" in kwargs:
-        # An encoder-decoder makes its decoder's input from them.
-        if not sequences.is_encoder_decoder(model) or "decoder_input_ids" in kwargs:
-            del kwargs["labels"]
+    decoder_reads_labels = sequences.is_encoder_decoder(model) and "decoder_input_ids" not in kwargs
+    if hasattr(model, "main_input_name") and not decoder_reads_labels:
+        kwargs.pop("labels", None)
+    if any(isinstance(leaf, Tensor) and leaf.isnan().any() for leaf in tree_leaves((args, kwargs))):
+        raise InputError("A batch holds a NaN. Leave it out, or if that is padding, fill it with zeros.")
     return kwargs or args
 
 

@@ -48,7 +48,7 @@ class Fidelity:
 
 @dataclass(frozen=True, kw_only=True)
 class DistillReport:
-    """`odd` holds the fidelity on each kind of odd input; `overflows` names those with a non-finite output."""
+    """`odd` is the fidelity on each kind of odd input. `overflows` names any with a non-finite output."""
 
     held_out: Fidelity
     odd: dict[str, Fidelity]
@@ -126,7 +126,7 @@ def _examples(ours: Tensor, theirs: Tensor, mask: Tensor | None) -> Iterator[tup
 
 
 def _distances(ours: Tensor, theirs: Tensor, measure: str) -> Tensor:
-    """Sums over rows: the measure, agreeing predictions, the squared difference, the teacher's squared size."""
+    """Sums over rows: the measure, agreeing predictions, the squared error, the teacher's squared size."""
     ours, theirs = ours.float(), theirs.float()
     agreed = ours.new_zeros(())
     if measure == "kl":

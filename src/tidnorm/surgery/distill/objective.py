@@ -27,11 +27,9 @@ class Objective(nn.Module):
 
     def __init__(self, pair: Pair, recipe: Recipe) -> None:
         super().__init__()
-        self._pair = pair
-        weights = [recipe.hidden_weight, 1.0, recipe.output_weight]
-        if pair.has_vocabulary:
-            weights[2] = recipe.kl_weight
-        self._weights = torch.tensor(weights, device=pair.device)
+        self._pair, self._recipe = pair, recipe
+        if pair.head is not None and pair.has_vocabulary:
+            self._words = matrix(pair.head).to(torch.bfloat16 if pair.bf16 else torch.float32)
         self.register_buffer("sizes", torch.zeros(3, device=pair.device))
 
     def forward(self, batch: Batch, step: int) -> tuple[Tensor, int]:
@@ -50,7 +48,16 @@ class Objective(nn.Module):
         with torch.no_grad():
             recent = torch.where(self.sizes > 0, self.sizes.lerp(terms.minimum(3 * self.sizes), 0.05), terms)
             self.sizes.copy_(torch.where(terms.isfinite(), recent, self.sizes))
-        return (terms / self.sizes.clamp(min=_SMALLEST_TERM)) @ self._weights, student.tokens
+        return (terms / self.sizes.clamp(min=_SMALLEST_TERM)) @ terms.new_tensor(
+            self._weights(student)
+        ), student.tokens
+
+    def _weights(self, student: Trace) -> list[float]:
+        recipe, read = self._recipe, student.output if student.features is None else student.features
+        assert read is not None
+        pooled = read.shape[:-1].numel() < student.tokens and not self._pair.has_vocabulary
+        hidden = recipe.hidden_weight_if_pooled if pooled else recipe.hidden_weight
+        return [hidden, 1.0, recipe.kl_weight if self._pair.has_vocabulary else recipe.output_weight]
 
     def _final_terms(self, student: Trace, teacher: Trace, step: int) -> tuple[Tensor, Tensor]:
         if student.features is None or teacher.features is None:
@@ -80,12 +87,12 @@ class Objective(nn.Module):
         bias = bias - bias.max()
         ours, theirs = ours - mean, theirs - mean
         with self._pair.autocast():
-            some = F.linear(theirs[:: max(1, len(theirs) // _PROPOSING_TOKENS)], words)
+            some = F.linear(theirs[:: max(1, len(theirs) // _PROPOSING_TOKENS)], self._words)
         proposal = (some + bias).softmax(-1).mean(0).sqrt()
         chances = (proposal * (_SAMPLED_WORDS / proposal.sum())).clamp(max=1)
         draws = torch.rand(len(chances), generator=torch.Generator().manual_seed(step)).to(chances)
         chosen = (draws < chances).nonzero()[:, 0]
-        words, bias = words[chosen], bias[chosen] - chances[chosen].log()
+        words, bias = self._words[chosen], bias[chosen] - chances[chosen].log()
         with self._pair.autocast():
             logits, change = F.linear(theirs, words), F.linear(ours - theirs, words)
         target = (logits + bias).log_softmax(-1)

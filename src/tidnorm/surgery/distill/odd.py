@@ -1,4 +1,4 @@
-"""Inputs unlike the user's, made from theirs. Without norms, nothing else holds activations in range on them."""
+"""Inputs unlike the user's, made from theirs. Without norms, only training keeps activations in range."""
 
 import random
 from collections.abc import Callable, Sequence
@@ -51,6 +51,10 @@ class OddInputs:
         else:
             length = min(rng.choice([16, 32, 64, 128]), self.longest)
         return self.batch(kind, [length] * max(1, tokens // length), rng)
+
+    def openings(self, rng: random.Random) -> list[dict[str, Tensor]]:
+        """Many first tokens, where sequences have no fixed one. Models treat that position unlike any other."""
+        return [] if self._prefix else [self.batch("very short", [1] * 512, rng) for _ in range(4)]
 
     def checks(self) -> dict[str, list[dict[str, Tensor]]]:
         """A fixed set of batches of each kind, up to the full length."""

@@ -1,8 +1,8 @@
-"""Natural-gradient steps on the linear layers, with Kronecker-factored curvature (K-FAC).
+"""Momentum on whitened gradients for the linear layers, and Adam for the rest.
 
-A Transformer's activations have a few directions far stronger than the rest, and per-weight methods spend
-their steps on those. Here each gradient is multiplied by the inverse covariance of the layer's inputs and of
-its output gradients, in blocks, so that a step costs a few matrix products.
+A Transformer's activations have a few directions far stronger than the others, and per-weight methods spend
+their steps on those. Here each gradient is multiplied by the inverse covariance of the layer's inputs, in
+blocks, which makes a step head for the least-squares solution at the cost of one matrix product.
 """
 
 from typing import Any
@@ -15,7 +15,7 @@ from tidnorm.surgery.distill.pair import Pair
 from tidnorm.surgery.distill.recipe import Recipe
 
 _WIDEST_BLOCK = 1024
-_OBSERVE_EVERY, _INVERT_EVERY = 8, 40
+_OBSERVE_EVERY, _INVERT_EVERY = 10, 80
 _FIRST_OBSERVATIONS = 4
 
 
@@ -64,9 +64,7 @@ class MatrixStep(nn.Module):
         self._layer = [layer]  # In a list, so that it stays out of this module's state.
         self._decay = recipe.momentum
         self.observing = False
-        outputs, inputs = matrix(layer).shape
-        self.inputs = Covariance(inputs, recipe.input_damping, dtype, layer.weight.device)
-        self.outputs = Covariance(outputs, recipe.output_damping, dtype, layer.weight.device)
+        self.inputs = Covariance(matrix(layer).shape[1], recipe.damping, dtype, layer.weight.device)
         self.register_buffer("momentum", torch.zeros_like(layer.weight))
         self.register_buffer("size", layer.weight.detach().norm())
         layer.weight.requires_grad_(True)
@@ -75,7 +73,6 @@ class MatrixStep(nn.Module):
     def _observe(self, _: nn.Module, args: tuple[Tensor], output: Tensor) -> None:
         if self.observing and output.requires_grad:
             self.inputs.observe(args[0])
-            output.register_hook(self.outputs.observe)
 
     def step(self, rate: float) -> None:
         layer = self._layer[0]
@@ -84,17 +81,18 @@ class MatrixStep(nn.Module):
             return
         # Every batch pulls equally hard, so one that blows up does no harm.
         self.momentum.lerp_(gradient.mul_(1 / size), 1 - self._decay)
+        inverse = self.inputs.inverse
+        blocks = (-1, *inverse.shape[:2])
+        update = as_matrix(layer, self.momentum.to(inverse.dtype)).view(blocks).transpose(0, 1)
+        # The inverse is symmetric, so either side will do. This one writes the weight's own layout.
         stored_as_matrix = as_matrix(layer, gradient) is gradient
-        left, right = (self.outputs, self.inputs) if stored_as_matrix else (self.inputs, self.outputs)
-        rows = len(gradient)
-        update = left.inverse @ self.momentum.to(left.inverse.dtype).view(*left.inverse.shape[:2], -1)
-        update = update.view(rows, *right.inverse.shape[:2]).transpose(0, 1) @ right.inverse
-        gradient.view(rows, *right.inverse.shape[:2]).copy_(update.transpose(0, 1))
+        update = update @ inverse if stored_as_matrix else (inverse @ update.mT).mT
+        as_matrix(layer, gradient).view(blocks).copy_(update.transpose(0, 1))
         layer.weight.add_(gradient, alpha=-rate * float(self.size) / max(_norm(gradient), 1e-30))
 
 
 class Optimizer(nn.Module):
-    """K-FAC for linear layers, and Adam for the stand-ins and any other matrix. Embeddings stay fixed."""
+    """Embeddings, the head and the linear layers' biases stay as the refit left them."""
 
     def __init__(self, pair: Pair, recipe: Recipe, steps: int) -> None:
         super().__init__()
@@ -125,10 +123,10 @@ class Optimizer(nn.Module):
     def step(self, step: int) -> None:
         warmup = self._recipe.warmup * self._steps
         share = min((step + 1) / warmup, (self._steps - step) / (self._steps - warmup), 1.0)
+        share *= min(1.0, self._recipe.steps_at_full_rate / self._steps) ** (1 / 3)
         for state in self.matrices:
-            if step == _FIRST_OBSERVATIONS - 1 or step % _INVERT_EVERY == 0:
+            if step in (0, _INVERT_EVERY // 4) or (step + 1) % _INVERT_EVERY == _FIRST_OBSERVATIONS:
                 state.inputs.invert()
-                state.outputs.invert()
             state.step(share * self._recipe.rate)
         for group in self.adam.param_groups:
             group["lr"] = share * group["peak"]

@@ -43,6 +43,14 @@ def regress(
     return Fit(scale, update.T, mean_target / scale - mean_x - mean @ update, float(error), factor)
 
 
+def predictor(inputs: Tensor, values: Tensor) -> Tensor:
+    """The direction of the inputs that predicts the values best."""
+    centred = inputs - inputs.mean(0)
+    gram = centred.T @ centred
+    gram.diagonal().add_(1e-3 * gram.diagonal().median() + 1e-5 * gram.diagonal() + 1e-12)
+    return torch.linalg.solve(gram, centred.T @ (values - values.mean()))
+
+
 def _gram(features: Tensor, block: int = 512) -> Tensor:
     """The lower triangle, which is all that a Cholesky factorisation reads."""
     gram = features.new_zeros(features.shape[1], features.shape[1])

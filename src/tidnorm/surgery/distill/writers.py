@@ -27,6 +27,10 @@ class Writers:
     widening: nn.Module | None = None
     tables: list[nn.Embedding] = field(default_factory=list)
 
+    @property
+    def layers(self) -> list[nn.Module]:
+        return [layer for layer in (self.linear, self.widening, *self.tables) if layer is not None]
+
 
 def recent_layers(pair: Pair, batch: Batch) -> dict[str, list[nn.Module]]:
     """For each norm in the order of first calls, the untied layers that ran since the norm before it."""
