@@ -10,6 +10,7 @@ import pytest
 from filelock import FileLock
 from safetensors.torch import load_file
 from support.toy_tasks import SMALL, write_reviews
+from torch import empty
 from torch.nn.functional import cross_entropy
 from torch.testing import assert_close
 from typer.testing import CliRunner
@@ -17,6 +18,7 @@ from typer.testing import CliRunner
 from tidnorm import InputError, TidnormError, load
 from tidnorm.cli import app
 from tidnorm.experiments.step import Step
+from tidnorm.experiments.tasks.base import Task
 from tidnorm.experiments.trained import load_trained
 
 COMPARE = ["compare", "reviews.csv", "--config", "small.toml"]
@@ -74,12 +76,10 @@ def test_a_comparison_writes_its_results_report_and_models():
     assert all(runs[1][key] > 0 for key in ("score", "score_batch_stats", "mean_tid", "var_tid", "gap"))
     assert "<svg" in Path("out/report.html").read_text(encoding="utf-8")
     assert tidnorm("predict", "out/models/bn-pre-1", stdin="purr\n") in ("cat\n", "dog\n")
-    trained = load_trained("out/models/bn-pre-1")
-    (batch,) = trained.batches("reviews.csv", limit=1)
+    inputs = load_trained("out/models/bn-pre-1").diagnosis_inputs(Path("reviews.csv"), 1, print)
+    (batch,) = inputs["batches"]
     logits = load("out/models/bn-pre-1")(batch["tokens"], batch["mask"])
-    assert_close(trained.loss(logits, batch), cross_entropy(logits, batch["labels"]))
-    with pytest.raises(InputError, match="Pass one of its models"):
-        tidnorm("predict", "out")
+    assert_close(inputs["loss_fn"](logits, batch), cross_entropy(logits, batch["labels"]))
 
 
 def test_nothing_is_overwritten():
@@ -133,9 +133,13 @@ def test_after_a_fault_the_same_command_repeats_no_finished_run(fault, monkeypat
         step(self, index)
 
     monkeypatch.setattr(Step, "__call__", failing)
-    message = "Interrupted after 1 of 2 runs" if fault == "interrupt" else "checkpoint.pt: No space left"
-    with monkeypatch.context() as disk, pytest.raises(TidnormError, match=message):
-        tidnorm(*command)
+    with monkeypatch.context() as disk:
+        result = CliRunner().invoke(app, command)
+    if fault == "interrupt":
+        assert (result.exit_code, "Interrupted after 1 of 2 runs" in result.stderr) == (130, True)
+    else:
+        assert isinstance(result.exception, TidnormError)
+        assert "checkpoint.pt: No space left" in str(result.exception)
     (finished,) = results("out")["runs"]
     with pytest.raises(InputError, match="already holds another run"):
         tidnorm(*command, "--steps", "7")
@@ -143,6 +147,12 @@ def test_after_a_fault_the_same_command_repeats_no_finished_run(fault, monkeypat
     tidnorm(*command)
     assert taken[9:] == [2, 3, 4, 5]
     assert results("out")["runs"][0] == finished
+
+
+def test_a_model_too_large_for_memory_is_explained(monkeypatch):
+    monkeypatch.setattr(Task, "build_model", lambda task: empty(2**55))
+    with pytest.raises(TidnormError, match="machine is out of memory"):
+        tidnorm(*COMPARE)
 
 
 def test_divergence_is_an_error_that_keeps_the_results():

@@ -21,7 +21,7 @@ def tidnorm(*arguments):
     return result.stdout
 
 
-def test_a_model_from_compare_is_diagnosed_in_the_terminal_and_on_a_page():
+def test_a_model_from_compare_is_diagnosed_in_the_terminal_and_on_a_page(monkeypatch):
     write_reviews(Path("reviews.csv"))
     Path("small.toml").write_text("".join(f"{name} = {value!r}\n" for name, value in SMALL.items()))
     tidnorm(
@@ -32,13 +32,26 @@ def test_a_model_from_compare_is_diagnosed_in_the_terminal_and_on_a_page():
     assert "Conditioning by layer" in Path("page.html").read_text()
     assert "Share of gap" not in tidnorm("diagnose", MODEL, "reviews.csv", "--no-experiments")
 
+    Path("renamed.csv").write_text(Path("reviews.csv").read_text().replace(",dog", ",hound"))
+    result = CliRunner().invoke(app, ["diagnose", MODEL, "renamed.csv", "--no-experiments"])
+    assert "does not know the labels 'hound'" in result.stderr
+    assert ("Gap:" in result.stdout, "loss" in result.stdout) == (True, False)
+
+    def closed_pipe(text):
+        raise BrokenPipeError
+
+    monkeypatch.setattr("tidnorm.report.terminal.print_text", closed_pipe)
+    CliRunner().invoke(app, ["diagnose", MODEL, "reviews.csv", "--no-experiments", "--html", "piped.html"])
+    assert Path("piped.html").exists()
+
 
 @pytest.mark.parametrize(
     "arguments, message",
     [
         ([MODEL, "--html", "mine.html"], "--overwrite"),
         ([MODEL, "--html", ".", "--overwrite"], "is a folder"),
-        ([MODEL], "not a model's folder"),
+        (["some/model"], "not a model's folder"),
+        ([MODEL, "mine.html"], "is not a folder"),
     ],
 )
 def test_mistakes_are_explained_and_nothing_is_overwritten(arguments, message):

@@ -39,6 +39,18 @@ def test_control_characters_stay_text():
     assert "\\x1b" in predict(FIRST_FORMAT / "tag", stdin="red\x1b[2J\n").stdout
 
 
+def test_the_output_is_utf8_in_any_locale():
+    result = CliRunner(charset="ascii").invoke(app, ["predict", str(FIRST_FORMAT / "tag")], "体".encode())
+    assert result.stdout_bytes.startswith("体/".encode())
+
+
+def test_an_empty_file_is_an_error_and_empty_standard_input_is_not(tmp_path):
+    (tmp_path / "lines.txt").touch()
+    with pytest.raises(InputError, match=r"lines\.txt is empty"):
+        predict(FIRST_FORMAT / "tag", tmp_path / "lines.txt")
+    assert predict(FIRST_FORMAT / "tag", stdin="").exit_code == 0
+
+
 def test_pictures_are_named_with_their_labels(tmp_path):
     run(toy_data("image"), toy_settings("image", norm="ln"), tmp_path / "model")
     (tmp_path / "new").mkdir()
@@ -49,10 +61,3 @@ def test_pictures_are_named_with_their_labels(tmp_path):
     assert lines == [f"{index}.png\t{picture.label}" for index, picture in enumerate(pictures)]
     with pytest.raises(InputError, match="classifies pictures"):
         predict(tmp_path / "model", stdin="text")
-
-
-@pytest.mark.parametrize("name", ["missing", "empty"])
-def test_a_folder_without_a_model_is_named(name, tmp_path):
-    (tmp_path / "empty").mkdir()
-    with pytest.raises(InputError, match=name):
-        predict(tmp_path / name, stdin="text")

@@ -3,19 +3,19 @@
 Each command imports its work inside its function, so that `--help` does not wait for torch.
 """
 
-import sys
-
 import typer
 
 from tidnorm.cli.compare import compare
 from tidnorm.cli.diagnose import diagnose
 from tidnorm.cli.distill import distill
+from tidnorm.cli.ending import Interruptible, errors_explained
 from tidnorm.cli.export import export
 from tidnorm.cli.predict import predict
 from tidnorm.cli.study import study
-from tidnorm.errors import TidnormError
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app = typer.Typer(
+    cls=Interruptible, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
+)
 app.command()(compare)
 app.command()(diagnose)
 app.command()(distill)
@@ -30,7 +30,5 @@ def _root() -> None:
 
 
 def main() -> None:
-    try:
+    with errors_explained():
         app()
-    except (TidnormError, OSError) as error:
-        sys.exit(f"tidnorm: {error}")

@@ -1,11 +1,11 @@
 """`tidnorm compare`."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Option
 
-_READING = "Reading DATA"
+from tidnorm.cli.options import Column, Source, Target, given
 
 
 def compare(
@@ -26,18 +26,10 @@ def compare(
     steps: Annotated[int | None, Option(min=1, help="Training steps. Default: the preset's.")] = None,
     config: Annotated[Path | None, Option(help="A TOML file of settings that override the preset.")] = None,
     out: Annotated[Path | None, Option(help="The output folder. Default: a new one under runs/.")] = None,
-    text_column: Annotated[
-        str | None, Option(help="A name, or a number from 1.", rich_help_panel=_READING)
-    ] = None,
-    label_column: Annotated[
-        str | None, Option(help="A name, or a number from 1.", rich_help_panel=_READING)
-    ] = None,
-    source: Annotated[
-        str | None, Option(help="The language to translate from.", rich_help_panel=_READING)
-    ] = None,
-    target: Annotated[
-        str | None, Option(help="The language to translate to.", rich_help_panel=_READING)
-    ] = None,
+    text_column: Column = None,
+    label_column: Column = None,
+    source: Source = None,
+    target: Target = None,
 ) -> None:
     """Train one Transformer with several norms, and report their scores and their train/eval gap."""
     from tidnorm.experiments.plan import plan_comparison
@@ -47,16 +39,12 @@ def compare(
     overrides = read_overrides(config) if config else {}
     if steps is not None:
         overrides.pop("epochs", None)
-    overrides |= _given(task=task, norm=norms, placement=placement, preset=preset, steps=steps)
+    overrides |= given(task=task, norm=norms, placement=placement, preset=preset, steps=steps)
     if out is not None:
         finished_runs(out, plan=None)  # Refuses a taken folder before the data is read.
-    reading = _given(text_column=text_column, label_column=label_column, source=source, target=target)
+    reading = given(text_column=text_column, label_column=label_column, source=source, target=target)
     dataset, plan = plan_comparison(data, overrides, seeds, reading)
 
     from tidnorm.experiments.compare import compare
 
     compare(dataset, plan, out)
-
-
-def _given(**options: Any) -> dict[str, Any]:
-    return {name: value for name, value in options.items() if value is not None}

@@ -5,9 +5,9 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from tidnorm.cli.ending import tell
+from tidnorm.cli.options import Column, Source, Target, given, require_model
 from tidnorm.errors import InputError
-
-_READING = "Reading DATA"
 
 
 def diagnose(
@@ -20,39 +20,40 @@ def diagnose(
     batches: Annotated[int, Option(min=1, help="The most batches to measure.")] = 64,
     experiments: Annotated[bool, Option(help="Test the causes of the gap.")] = True,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the page if it exists.")] = False,
-    text_column: Annotated[str | None, Option(help="As for compare.", rich_help_panel=_READING)] = None,
-    label_column: Annotated[str | None, Option(help="As for compare.", rich_help_panel=_READING)] = None,
-    source: Annotated[str | None, Option(help="As for compare.", rich_help_panel=_READING)] = None,
-    target: Annotated[str | None, Option(help="As for compare.", rich_help_panel=_READING)] = None,
+    text_column: Column = None,
+    label_column: Column = None,
+    source: Source = None,
+    target: Target = None,
 ) -> None:
     """Measure a model's train/eval gap, find its causes, and say what to do."""
     if html is not None and html.is_dir():
         raise InputError(f"{html} is a folder. Give --html the name of a file.")
     if html is not None and html.exists() and not overwrite:
         raise InputError(f"{html} exists. Choose another name, or pass --overwrite.")
-    options = {"text_column": text_column, "label_column": label_column, "source": source, "target": target}
-    reading = {name: value for name, value in options.items() if value is not None}
+    if Path(model).exists() or model.count("/") > 1:  # Anything else may be a name on the hub.
+        require_model(Path(model))
+    reading = given(text_column=text_column, label_column=label_column, source=source, target=target)
 
     from tidnorm.diagnostics.diagnose import diagnose
     from tidnorm.report.terminal import print_text
 
     diagnosis = diagnose(**_load(model, data, batches, reading), experiments=experiments)
-    for line in str(diagnosis).splitlines():
-        print_text(line)
+    try:
+        for line in str(diagnosis).splitlines():
+            print_text(line)
+    finally:  # A closed pipe must not cost the page.
+        if html is not None:
+            diagnosis.to_html(html)
     if html is not None:
-        diagnosis.to_html(html)
         print_text(f"\nWrote {html}")
 
 
 def _load(model: str, data: Path | None, limit: int, reading: dict[str, str]) -> dict[str, Any]:
     """The model, its batches and its loss, as `diagnose` takes them."""
-    from tidnorm.diagnostics.outputs import centred
     from tidnorm.experiments.trained import is_trained, load_trained
 
     if is_trained(model):
-        trained = load_trained(model)
-        batches = trained.batches(data, limit, **reading)
-        return {"model": trained.model, "batches": batches, "loss_fn": trained.loss, "output_fn": centred}
+        return load_trained(model).diagnosis_inputs(data, limit, tell, **reading)
     if data is None or reading:
         raise InputError(
             f"{model} is not a model's folder from compare. Pass one of those, or a Hugging Face model "

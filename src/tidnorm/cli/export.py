@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from tidnorm.cli.folding import MaxScale, Untie, folding_options
+from tidnorm.cli.options import require_model
 
 
 def export(
@@ -17,6 +18,7 @@ def export(
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace OUT if it exists.")] = False,
 ) -> None:
     """Fold a saved model and write it as ONNX, checked in ONNX Runtime."""
+    require_model(model)
     from tidnorm.experiments.trained import is_trained, load_trained
     from tidnorm.report.terminal import print_text
     from tidnorm.surgery.export import require_free

@@ -1,11 +1,14 @@
 """`tidnorm predict`."""
 
 import sys
+from io import TextIOWrapper
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, echo
+from typer import Argument
 
+from tidnorm.cli.ending import tell
+from tidnorm.cli.options import require_model
 from tidnorm.errors import InputError
 
 
@@ -17,10 +20,7 @@ def predict(
     ] = None,
 ) -> None:
     """Run a saved model on new text or pictures, and print a line for each."""
-    if not model.is_dir():
-        raise InputError(f"{model} is not a folder. Pass a model's folder, written by compare or distill.")
-    if saved := sorted(path.parent for path in model.glob("models/*/task.json")):
-        raise InputError(f"{model} holds a whole comparison. Pass one of its models, such as {saved[0]}.")
+    require_model(model)
     from tidnorm.experiments.readers import read_lines, read_pictures
     from tidnorm.experiments.trained import is_trained, load_trained
     from tidnorm.report.text import visible
@@ -36,10 +36,15 @@ def predict(
             else read_lines(file)
         )
         typed = {"at_once": 1} if file is None and sys.stdin.isatty() else {}
-        lines = trained.predict(items, lambda note: echo(f"tidnorm: {note}", err=True), **typed)
+        lines = trained.predict(items, tell, **typed)
     else:
         from tidnorm.pretrained.predict import predict as predict_pretrained
 
         lines = predict_pretrained(model, read_lines(file))
+    if isinstance(sys.stdout, TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # Like the input, whatever the locale.
+    line = None
     for line in lines:
-        print("\t".join(map(visible, line.split("\t"))))
+        print(visible(line))
+    if line is None and file is not None:
+        raise InputError(f"{file} is empty. Give it an example on each line.")

@@ -1,3 +1,5 @@
+"""`tidnorm study`."""
+
 from pathlib import Path
 from typing import Annotated
 

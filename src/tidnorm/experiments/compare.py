@@ -7,8 +7,6 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from tidnorm.errors import InputError, TidnormError
 from tidnorm.experiments import processes
 from tidnorm.experiments.readers import Dataset
@@ -77,14 +75,10 @@ def compare(dataset: Dataset, plan: list[Settings], out: Path | None = None) -> 
                 say(f"[{len(runs)}/{len(plan)}] {_summary(result)}")
             processes.on_main(accelerator, lambda: write_report(results, folder / REPORT))
         except KeyboardInterrupt:
-            raise TidnormError(
+            raise KeyboardInterrupt(
                 f"Interrupted after {len(runs)} of {len(plan)} runs, which {folder} keeps. "
                 "The same command goes on from there."
             ) from None
-        except torch.OutOfMemoryError as error:
-            raise TidnormError(
-                "The GPU is out of memory. Lower batch_size or batch_tokens with --config."
-            ) from error
         save(complete=True)
     if accelerator.is_main_process:
         print_results(results)

@@ -5,11 +5,9 @@ from typing import Any
 
 from tidnorm.errors import InputError
 from tidnorm.experiments.docstrings import docstring_dataset
-from tidnorm.experiments.presets import settings_for
+from tidnorm.experiments.presets import DEFAULT_NORMS, settings_for
 from tidnorm.experiments.readers import Dataset, read_dataset
 from tidnorm.experiments.settings import Settings
-
-DEFAULT_NORMS = "ln,bn,rbn,balanced"
 
 
 def plan_comparison(

@@ -9,6 +9,7 @@ from typing import Any
 from tidnorm.errors import InputError
 from tidnorm.experiments.settings import Settings
 
+DEFAULT_NORMS = ["ln", "bn", "rbn", "balanced"]
 _DEFAULTS = {field.name: field.default for field in fields(Settings)}
 
 # What holds for a task at every size.

@@ -13,6 +13,7 @@ from rich.console import Console
 from rich.progress import Progress
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from tidnorm.errors import TidnormError
 from tidnorm.experiments import processes
 from tidnorm.experiments.loop import Training
 from tidnorm.experiments.measures import measure
@@ -28,6 +29,21 @@ _MEASURED = ["score", "valid_score", "loss", "valid_loss", "score_batch_stats", 
 _MEASURED_FOR_TRANSLATION = ["perplexity", "valid_perplexity", "perplexity_batch_stats"]
 
 
+@contextmanager
+def _memory_explained() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        on_gpu = isinstance(error, torch.OutOfMemoryError)
+        if not (on_gpu or "DefaultCPUAllocator" in str(error)):  # The CPU's failure has no class of its own.
+            raise
+        raise TidnormError(
+            f"The {'GPU' if on_gpu else 'machine'} is out of memory. "
+            "Lower the settings batch_size, batch_tokens or width."
+        ) from error
+
+
+@_memory_explained()
 def run(
     prepared: Prepared, settings: Settings, folder: Path | None = None, *, progress: bool = False
 ) -> dict[str, Any]:

@@ -12,11 +12,13 @@ import torch
 from tokenizers import Tokenizer
 from torch import Tensor, nn
 
+from tidnorm.diagnostics.outputs import centred
 from tidnorm.errors import InputError
 from tidnorm.experiments.docstrings import docstring_dataset
 from tidnorm.experiments.examples import Batch, model_inputs
 from tidnorm.experiments.losses import cross_entropy
 from tidnorm.experiments.readers import read_dataset
+from tidnorm.experiments.readers.text import some
 from tidnorm.experiments.schedule import first_batches
 from tidnorm.experiments.settings import Settings
 from tidnorm.experiments.tasks import TASKS
@@ -38,8 +40,10 @@ class Trained:
         rows = torch.arange(len(examples))
         return model_inputs(examples.take(rows, examples.longest(rows.numpy())))
 
-    def batches(self, data: str | os.PathLike[str] | None, limit: int = 64, **reading: Any) -> list[Batch]:
-        """Keyword arguments and `labels`, drawn as in training from `data` or from the built-in data."""
+    def diagnosis_inputs(
+        self, data: Path | None, limit: int, report: Callable[[str], None], **reading: Any
+    ) -> dict[str, Any]:
+        """The arguments of `diagnose`, with batches drawn as in training from `data` or the built-in data."""
         settings = self.task.settings
         if data is not None:
             dataset = read_dataset(data, settings.task, image_size=settings.image_size, **reading)
@@ -47,13 +51,13 @@ class Trained:
             dataset = docstring_dataset()
         else:
             raise InputError(f"The built-in data is for tagging, not for {settings.task}. Pass a DATA path.")
-        examples = self.task.encode(dataset.train, lambda note: None)
-        return first_batches(examples, settings, limit, torch.device("cpu"))
-
-    @staticmethod
-    def loss(logits: Tensor, batch: Batch) -> Tensor:
-        """The mean cross-entropy over the labels that the model knows."""
-        return cross_entropy(logits, batch["labels"].to(logits.device))[0] / max(1, int(label_count(batch)))
+        for note in dataset.notes:
+            report(note)
+        if unknown := sorted(set(dataset.labels) - set(self.task.labels)):
+            report(f"The model does not know the labels {some(unknown)}, so no loss is measured.")
+        batches = first_batches(self.task.encode(dataset.train, report), settings, limit, torch.device("cpu"))
+        loss = None if unknown else _mean_loss
+        return {"model": self.model, "batches": batches, "loss_fn": loss, "output_fn": centred}
 
     def predict(
         self, items: Iterable[Any], report: Callable[[str], None], at_once: int = 2048
@@ -65,6 +69,10 @@ class Trained:
             with scoring(self.model):
                 outputs = iter(self.task.predict(self.model, given, report) if given else ())
             yield from (next(outputs) if item else "" for item in chunk)
+
+
+def _mean_loss(logits: Tensor, batch: Batch) -> Tensor:
+    return cross_entropy(logits, batch["labels"])[0] / label_count(batch)
 
 
 def is_trained(folder: str | os.PathLike[str]) -> bool:

@@ -15,5 +15,6 @@ def test_a_worker_is_kept_until_it_fails_and_a_crash_costs_one_task():
         assert outcome(pool, os.getpid).value == first
         assert "ValueError" in outcome(pool, int, "x").error
         assert outcome(pool, os.getpid).value != first
+        assert outcome(pool, os.stat, "missing").error.startswith("[Errno 2]")
         assert "ended with code 3" in outcome(pool, os._exit, 3).error
         assert outcome(pool, abs, -2) == ("tag", 2, None)

@@ -79,8 +79,9 @@ def _train(jobs: list[Job], store: Store, workers: int, minutes: float | None) -
                     print_text(ended.error)
                     told.add(ended.error)
     except KeyboardInterrupt:
-        print_text(f"Interrupted. The finished runs are in {store.folder}, and the same command resumes.")
-        raise
+        raise KeyboardInterrupt(
+            f"Interrupted. The finished runs are in {store.folder}, and the same command resumes."
+        ) from None
     return failed
 
 

@@ -34,7 +34,7 @@ def _serve(connection: Connection, threads: int) -> None:
             reply: tuple[Any, str | None]
             try:
                 reply = function(*arguments), None
-            except TidnormError as error:
+            except (TidnormError, OSError) as error:
                 reply = None, str(error)
             except Exception:
                 reply = None, traceback.format_exc().strip()

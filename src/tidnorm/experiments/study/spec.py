@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from tidnorm.errors import InputError
+from tidnorm.experiments.presets import DEFAULT_NORMS
 from tidnorm.experiments.readers.text import read_text
 from tidnorm.report.study_plots import PLOTS
 
-DEFAULT_NORMS = ["ln", "bn", "rbn", "balanced"]
 BUILT_IN_DATA = "docstrings"
 READER_OPTIONS = ("path", "task", "text_column", "label_column", "source", "target")
 SCORED_WITH = ("recalibrated", "batch_stats")
