@@ -12,6 +12,7 @@ from tidnorm.experiments.readers.tables import (
     MAX_TITLE_ROWS,
     PLAIN_LABEL_NAMES,
     Table,
+    name_key,
     skipped_title,
 )
 
@@ -72,6 +73,12 @@ def label_column(table: Table, choice: str | None, text_choice: str | None) -> i
     if choice is not None:
         return table.chosen(choice, "--label-column")
     candidates = table.named(PLAIN_LABEL_NAMES) or table.named(LABEL_NAMES)
+    unread = [key for key in table.unread if name_key(key) in LABEL_NAMES or key.endswith("tags")]
+    if unread and not candidates:
+        raise InputError(
+            f"{table.path}: {unread[0]!r} is a list, an object or empty. Give each text one label, as a word "
+            "or a number, or name another key with --label-column. Tagged tokens are read from columns."
+        )
     if not candidates:
         everything = list(range(table.width))
         texts = named_text_columns(table, text_choice) or [_wordiest(table, everything)]

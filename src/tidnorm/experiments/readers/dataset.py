@@ -92,6 +92,10 @@ def _task_of(found: dict[str, list[Path]], *, translating: bool, labelled: bool)
     if suffix in JSON_SUFFIXES:
         return "classify"
     head = read_head(path)
+    if head.startswith("__label__") and "\t" not in head:
+        raise InputError(
+            f"{path} is in fastText's format, which is not read. Put a tab between each label and its text."
+        )
     if suffix in TAGGING_SUFFIXES or looks_tagged(head, path):
         return "tag"
     separator = find_separator(head)

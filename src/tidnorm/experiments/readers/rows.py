@@ -110,8 +110,8 @@ def _objects(text: str, path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
         yield line, value
 
 
-def json_rows(text: str, path: Path) -> list[Row]:
-    """A header of the keys that hold plain values, then a row for each object."""
+def json_rows(text: str, path: Path) -> tuple[list[Row], list[str]]:
+    """A header of the keys that hold plain values and a row for each object, then the other keys."""
     records = [
         (
             line,
@@ -128,7 +128,8 @@ def json_rows(text: str, path: Path) -> list[Row]:
         raise InputError(
             f"{path} holds no object with a text or a number in it. Lists and nested objects are not read."
         )
-    return [Row(0, keys), *(Row(line, [record.get(key, "") for key in keys]) for line, record in records)]
+    rows = [Row(0, keys), *(Row(line, [record.get(key, "") for key in keys]) for line, record in records)]
+    return rows, [key for key in records[0][1] if key not in counts]
 
 
 def _json_cell(value: object, path: Path, line: int) -> str:

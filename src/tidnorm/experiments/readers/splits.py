@@ -15,6 +15,7 @@ from tidnorm.experiments.readers.text import some
 HELD_OUT_SHARE = 0.1
 MAX_HELD_OUT = 5_000
 MAX_LABELS = 10_000
+_FOR_PAIRS = "pass --task translate if the columns are translations"
 
 
 def split_examples(name: str, task: str, examples: list[Any]) -> Dataset:
@@ -68,8 +69,10 @@ def _hold_out(examples: list[Any], names: list[str], task: str, where: object) -
                 home[indices.pop()] = name
     if names[0] not in home:
         unit = {"tag": "sentences", "lm": "lines", "translate": "pairs"}.get(task, "examples of a class")
+        hint = {"tag": ", with a blank line after each", "classify": f", or {_FOR_PAIRS}"}.get(task, "")
         raise InputError(
-            f"{where} has too few {unit} to hold some out for scoring. Give it {len(names) + 1} or more."
+            f"{where} has too few {unit} to hold some out for scoring. "
+            f"Give it {len(names) + 1} or more{hint}."
         )
     return {
         name: [example for example, split in zip(examples, home, strict=True) if split == name]
@@ -93,7 +96,8 @@ def _check_labels(task: str, train: list[Any], where: object) -> None:
     if len(counts) > MAX_LABELS or len(counts) > max(20, counts.total() / 2):
         raise InputError(
             f"{where}: {len(counts):,} different labels, such as {some(list(counts)[:3])}, are too many to "
-            f"learn (the limit is {MAX_LABELS:,}, and one for two examples). Check --label-column and --task."
+            f"learn (the limit is {MAX_LABELS:,}, and one for two examples). "
+            f"Check --label-column, or {_FOR_PAIRS}."
         )
 
 

@@ -53,6 +53,7 @@ class Table:
     path: Path
     header: list[str] | None
     rows: list[Row]
+    unread: Sequence[str] = ()  # JSON keys that never hold a plain value.
 
     @property
     def width(self) -> int:
@@ -87,8 +88,8 @@ def read_table(path: Path, notes: list[str], names: Sequence[str] = ()) -> Table
     """Read CSV, TSV or JSON Lines. `names` are column names to expect, besides the usual ones."""
     text = read_text(path)
     if suffix_of(path) in JSON_SUFFIXES:
-        header, *rows = json_rows(text, path)
-        return Table(path, header.cells, rows)
+        (header, *rows), unread = json_rows(text, path)
+        return Table(path, header.cells, rows, unread)
     if (separator := find_separator(text)) is None:
         raise InputError(f"{path} has one column. Separate its columns by commas, semicolons or tabs.")
     rows = [row for row in delimited_rows(text, path, separator.character) if any(row.cells)]
