@@ -25,9 +25,13 @@ def conclusion(**scores):
         ({"ln": [70], "bn": [60], "balanced": [70]}, "Balanced BN matches LayerNorm; plain BN falls behind."),
         ({"ln": [70], "bn": [80], "balanced": [60]}, "Plain BN beats LayerNorm; balanced BN falls behind."),
         ({"ln": [70], "bn": [60], "rbn": [None]}, "Plain BN and RBN fall behind LayerNorm."),
-        ({"ln": [10], "balanced": [10]}, "LayerNorm learned too little here to compare norms with it."),
+        (
+            {"ln": [10], "balanced": [10]},
+            "LayerNorm does not clearly beat a trivial baseline here, so no norm is judged against it.",
+        ),
         ({"ln": [None], "bn": [60]}, "LayerNorm diverged, so there is nothing to compare with."),
         ({"bn": [60], "rbn": [65]}, "RBN reaches 65.0 F1, the best of these norms."),
+        ({"bn": [65], "rbn": [65]}, "Plain BN reaches 65.0 F1, level with the best of these norms."),
         ({"bn": [None]}, "Every run diverged."),
     ],
 )
@@ -62,6 +66,11 @@ def test_weak_evidence_is_called_weak():
     assert "one seed" in conclusion(ln=[70], bn=[60]).warnings[0]
     assert conclusion(ln=[70, 71], bn=[60, None]).warnings == ["Plain BN diverged in 1 of 2 runs."]
     assert conclusion(ln=[70, 71], bn=[60, 61]).warnings == []
+    assert not any("seed" in warning for warning in conclusion(ln=[None], bn=[None]).warnings)
+    few = made_up_results(made_up_runs("ln", [70]), sizes={"train": 16, "valid": 2, "test": 2})
+    assert "only 2 examples" in conclude(*comparisons(few)).warnings[0]
+    short = made_up_results(made_up_runs("ln", [40], steps=30) + made_up_runs("bn", [70], steps=30))
+    assert "30 steps shows which norm starts fastest" in conclude(*comparisons(short)).warnings[0]
 
 
 def test_curves_average_the_seeds_that_measured_each_step():

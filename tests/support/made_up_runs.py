@@ -26,7 +26,7 @@ def made_up_run(norm, score, seed=0, **changes):
             "mean_tid": [tid, tid],
         },
         "samples": [],
-        "steps": 10,
+        "steps": 1000,
         "seconds": 1.0,
         "settings": {"norm": norm},
     } | changes
@@ -37,5 +37,6 @@ def made_up_runs(norm, scores, **changes):
 
 
 def made_up_results(runs, **data):
-    described = {"name": "toy", "task": "tag", "sizes": {"train": 8, "valid": 1, "test": 1}, "notes": []}
+    sizes = {"train": 800, "valid": 100, "test": 100}
+    described = {"name": "toy", "task": "tag", "sizes": sizes, "notes": []}
     return {"version": 1, "complete": True, "data": described | data, "runs": runs}

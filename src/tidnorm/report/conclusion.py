@@ -17,6 +17,7 @@ from tidnorm.report.scores import (
 )
 from tidnorm.report.text import NORM_TITLES, count, listing, number, percent
 
+_FEW_EXAMPLES, _FEW_STEPS = 100, 300
 _VERBS = {"win": ("beats", "beat"), "tie": ("matches", "match"), "loss": ("falls behind", "fall behind")}
 
 
@@ -80,12 +81,13 @@ def _headline(comparison: Comparison) -> str:
         return "Every run diverged."
     if not comparison.verdicts:
         best = (min if metric.lower_is_better else max)(scores, key=scores.__getitem__)
-        rank = ", the best of these norms" if len(scores) > 1 else ""
+        level = sum(score == scores[best] for score in scores.values()) > 1
+        rank = f", {'level with ' * level}the best of these norms" if len(scores) > 1 else ""
         return _sentence(f"{_name(best)} reaches {_value(scores[best], metric)}{rank}")
     if "ln" not in scores:
         return "LayerNorm diverged, so there is nothing to compare with."
     if "uninformative" in comparison.verdicts.values():
-        return "LayerNorm learned too little here to compare norms with it."
+        return "LayerNorm does not clearly beat a trivial baseline here, so no norm is judged against it."
     clauses: list[str] = []
     for outcome, verbs in _VERBS.items():
         if names := [_name(norm) for norm, found in comparison.verdicts.items() if found == outcome]:
@@ -164,7 +166,16 @@ def _warnings(comparison: Comparison) -> list[str]:
                 f"A trivial baseline reaches {_value(mean_of(judged, metric.baseline_key), metric)}, which "
                 "is not clearly beaten. Train longer (--steps), or on more data."
             )
-    if len(comparison.by_norm) > 1 and all(len(runs) == 1 for runs in comparison.by_norm.values()):
+    if not (scored := [run for run in comparison.runs if not diverged(run)]):
+        return warnings
+    several = len({run["norm"] for run in scored}) > 1
+    if (size := comparison.data["sizes"][scored[0]["split"]]) < _FEW_EXAMPLES:
+        warnings.append(f"The scores rest on only {count(size, 'example')}, so a difference may be chance.")
+    if several and (steps := scored[0]["steps"]) < _FEW_STEPS:
+        warnings.append(
+            f"A run of {count(steps, 'step')} shows which norm starts fastest, not which ends best."
+        )
+    if several and all(len(runs) == 1 for runs in comparison.by_norm.values()):
         warnings.append("With one seed, a small difference may be chance. Add --seeds 3 to see the spread.")
     if comparison.runs[0]["split"] != "test":
         warnings.append("The data has no test file, so these are validation scores.")
