@@ -49,7 +49,8 @@ def training_step(name, norm, options, stack):
     )
     labels = torch.where(mask, tokens % CLASSES, -100)
     forward = model if options.mode == "eager" else torch.compile(model, fullgraph=True, mode=options.mode)
-    monitor = stack.enter_context(tidnorm.Monitor(model, every=None)) if monitored else None
+    if monitored:
+        stack.enter_context(tidnorm.Monitor(model))
 
     def step():
         with torch.autocast(device, torch.bfloat16, enabled=device == "cuda"):
@@ -57,8 +58,6 @@ def training_step(name, norm, options, stack):
         (loss + tidnorm.penalty(model) if norm == "rbn" else loss).backward()
         optimizer.step()
         optimizer.zero_grad()
-        if monitor is not None:
-            monitor.record(0)  # At every step, the costliest setting.
 
     return step
 
@@ -70,7 +69,6 @@ def main():
     parser.add_argument("--models", default="ours,bert")
     parser.add_argument("--norms", default="ln,balanced,rbn,balanced+monitor")
     parser.add_argument("--seconds", type=float, default=2.0, help="per model and norm")
-    parser.add_argument("--profile", action="store_true", help="list the GPU's kernels")
     options = parser.parse_args()
     options.mode = options.mode or ("default" if options.device == "cuda" else "eager")
     keep_freed_memory()
@@ -80,16 +78,15 @@ def main():
         torch.compiler.reset()
         with ExitStack() as stack:
             steps = {norm: training_step(name, norm, options, stack) for norm in norms}
-            times = wall_times(steps, options.device, options.seconds, rounds=11)
-            for norm in norms if options.profile else []:
-                kernels = kernel_times(steps[norm])
-                print(name, norm, f"{kernels.total():.0f} µs")
-                print(*(f"{time:8.0f} {kernel[:100]}" for kernel, time in kernels.most_common(30)), sep="\n")
-        ratios = [f"{times[norm] / times[norms[0]]:.3f}x" for norm in norms[1:]]
+            clocks = {"wall": wall_times(steps, options.device, options.seconds, rounds=11)}
+            if options.device == "cuda":
+                clocks["device"] = {norm: kernel_times(step).total() for norm, step in steps.items()}
         shape = "x".join(map(str, SHAPES[options.device][name]))
-        rows.append([name, shape, f"{times[norms[0]] / 1000:.1f}", *ratios])
+        for clock, times in clocks.items():
+            ratios = [f"{times[norm] / times[norms[0]]:.3f}x" for norm in norms[1:]]
+            rows.append([name, shape, clock, f"{times[norms[0]] / 1000:.1f}", *ratios])
     print(f"{hardware(options.device)}, {options.mode}. A ratio is a step's time over the first column's.\n")
-    print_table(["model", "batch", f"{norms[0]}, ms", *norms[1:]], rows)
+    print_table(["model", "batch", "time", f"{norms[0]}, ms", *norms[1:]], rows)
 
 
 if __name__ == "__main__":

@@ -185,6 +185,7 @@ def test_recalibrate_does_not_depend_on_the_batching(cuts):
     layer = random_layer("bn", 8)
     x, mask, _ = random_batch((40, 9, 8))
     x += torch.arange(40.0)[:, None, None]
+    mask[0, 1:] = False
     tidnorm.recalibrate(layer, zip(x.split(cuts), mask.split(cuts), strict=True))
     assert error(layer.running_mean, x[mask].double().mean(0)) < 1e-6
     assert error(layer.running_var, x[mask].double().var(0, correction=0)) < 1e-6
@@ -211,7 +212,7 @@ def test_a_failed_recalibration_changes_nothing(kind, batches, message):
     with pytest.raises(tidnorm.InputError, match=message):
         tidnorm.recalibrate(layer, batches)
     assert_same(layer.state_dict(), random_layer(kind, 8).state_dict(), tolerance=0)
-    assert not layer._forward_hooks
+    assert not layer._forward_pre_hooks
 
 
 @pytest.mark.parametrize("stock", [nn.BatchNorm1d, nn.SyncBatchNorm])

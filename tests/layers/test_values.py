@@ -60,10 +60,17 @@ def test_one_token_and_a_constant_channel_stay_finite(kind, device):
     x[..., 3] = 7.0
     single = torch.zeros_like(mask)
     single[1, 1] = True
-    for tokens, tracked in ((single, 0), (mask, 1), (mask, 2), (single, 3)):
+    for tokens, tracked in ((single, 0), (mask, 1), (mask, 2), (single, 2)):
         assert all(value.isfinite().all() for value in step(layer, x, tokens, dy).values())
         assert layer.num_batches_tracked == tracked
     assert layer.running_var[3] == 0
+
+
+def test_one_token_is_normalised_as_in_eval_mode(device):
+    """Its own variance is 0, which would multiply the padding by 316 in every layer."""
+    layer = random_layer("balanced", 8, device=device)
+    x = random_batch((1, 9, 8), device=device)[0]
+    assert error(layer(x, torch.arange(9, device=device)[None] == 0), layer.eval()(x)) < 1e-6
 
 
 def test_a_large_mean_costs_no_more_accuracy_than_in_stock_bn(device):

@@ -16,8 +16,8 @@ MAX_OFFSET = 5.0  # and on the distance between the means, in running deviations
 SHRINK_CAP = 0.05  # Balanced BN: how much of the pull toward smaller activations is cancelled.
 PULL_CAP = 0.5  # Balanced BN: the penalty's gradient is at most this share of the task's.
 
-# Rows of `stats`, the (9, C) record of one forward pass. A frozen layer is treated as one that saw an
-# empty batch: COUNT is 0, and MEAN and VAR hold the running statistics.
+# Rows of `stats`, the (9, C) record of one forward pass. For a frozen layer, and for a batch of under
+# two real tokens, which has no variance, COUNT is 0 and MEAN and VAR hold the running statistics.
 COUNT, MEAN, VAR, PRIOR_MEAN, PRIOR_VAR, GAIN, OFFSET, DRIFT, PENALTY = range(9)
 STATS_ROWS = 9
 

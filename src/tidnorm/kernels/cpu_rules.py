@@ -53,6 +53,7 @@ def forward_rule(
                 )
 
     running_mean, running_var = pointer(state[0], FLOAT, 0), pointer(state[1], FLOAT, 0)
+    count = count if count >= 2 else 0.0
     first = count > 0 and pointer(state[2], INTEGER, 0)[0] == 0
     for c in range(width):
         stats[COUNT * width + c] = count
@@ -150,8 +151,8 @@ def update(stats_at: int, width: int, state: tuple[int, ...], rule: tuple[float,
         pointer(state[3], INTEGER, 0),
         pointer(state[4], FLOAT, 0),
     )
-    count, started = stats[COUNT * width], tracked[0] > 0
-    if count == 0:
+    started = tracked[0] > 0
+    if stats[COUNT * width] == 0:
         return
     mean_gap = std_gap = size = 0.0
     for c in range(width):
@@ -161,7 +162,7 @@ def update(stats_at: int, width: int, state: tuple[int, ...], rule: tuple[float,
         size += prior_var
     if not isfinite(mean_gap + std_gap):
         counters[SKIPPED] += 1
-    elif started or count >= 2:
+    else:
         rate = momentum if started else 1.0
         for c in range(width):
             running_mean[c] = (1 - rate) * running_mean[c] + rate * stats[MEAN * width + c]

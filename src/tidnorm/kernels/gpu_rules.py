@@ -75,6 +75,7 @@ def forward_rule(
     steps = means - rough[None, :]
     rest = tl.sum(shares * steps, 0)
     var = tl.sum(shares * (variances + steps * steps), 0) - rest * rest
+    count = tl.where(count >= 2, count, 0.0)
     mean = tl.where(count > 0, rough + rest, prior_mean)
     var = tl.where(count > 0, tl.where(var < 0, 0.0, var), prior_var)
     prior_mean, prior_var = tl.where(started, prior_mean, mean), tl.where(started, prior_var, var)
@@ -179,7 +180,7 @@ def update(
         sizes += tl.where(columns < WIDTH, prior_var + eps, 0.0)
     mean_gap, spread_gap, size = tl.sum(mean_gaps), tl.sum(std_gaps), tl.sum(sizes)
     finite = mean_gap + spread_gap < float("inf")
-    taken = finite & (count >= tl.where(batches > 0, 1, 2))
+    taken = finite & (count > 0)
     # Every thread has read the counters above, and one will now write them.
     tl.debug_barrier()
     if taken:

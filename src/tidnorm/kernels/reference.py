@@ -58,7 +58,8 @@ def forward_map(
     out: Tensor | None,
 ) -> Tensor:
     count, mean, var = merge(sums)
-    empty = count == 0
+    empty = count < 2
+    count = torch.where(empty, 0, count)
     first = (state.tracked == 0) & ~empty
     running_mean, running_var = state.mean.to(mean.dtype), state.var.to(mean.dtype)
     prior_mean, prior_var = torch.where(first, mean, running_mean), torch.where(first, var, running_var)
@@ -154,10 +155,10 @@ def input_grad(
 def update(stats: Tensor, state: State, rule: Rule) -> None:
     """Move the running statistics toward one batch's, and count the pass."""
     _, mean, var, prior_mean, prior_var = stats[: PRIOR_VAR + 1]
-    count = stats[COUNT, 0]
+    seen = stats[COUNT, 0] > 0
     finite = (mean.isfinite() & var.isfinite()).all()
     started = state.tracked > 0
-    taken = finite & (count >= torch.where(started, 1, 2))
+    taken = seen & finite
     for running, batch in ((state.mean, mean), (state.var, var)):
         moved = torch.where(started, running + rule.momentum * (batch - running), batch)
         running.copy_(torch.where(taken, moved, running))
@@ -167,7 +168,6 @@ def update(stats: Tensor, state: State, rule: Rule) -> None:
     tid = torch.stack([mean - prior_mean, std - prior_std, prior_std]).norm(dim=1) / prior_std.norm()
     state.tid_sums.add_(torch.where(taken & started, tid, 0))
 
-    seen = count > 0
     due = seen & (state.counters[PASSES] + 1 >= rule.freeze_after) & (state.tracked > 0)
     state.counters.add_(torch.stack([seen, seen & ~finite, due & (state.counters[FROZEN] == 0)]))
 

@@ -72,7 +72,7 @@ class BatchNorm(Norm):
 
     @property
     def last_moments(self) -> Moments | None:
-        """The moments of the last eager training call. Their count is 0 if the layer was frozen."""
+        """The moments of the last eager training call. Their count is 0 if it used the running ones."""
         call = self._history.last
         if call is None:
             return None

@@ -86,9 +86,14 @@ def recalibrate(model: nn.Module, batches: Iterable[Batch]) -> None:
         name: torch.zeros(1, 3, layer.num_features, dtype=torch.float64) for name, layer in layers.items()
     }
 
-    def add_batch(name: str, layer: nn.Module, args: tuple[Tensor, ...], _: Tensor) -> None:
-        seen = layer.last_moments if isinstance(layer, BatchNorm) else moments(args[0].movedim(1, -1))
-        assert seen is not None
+    def add_batch(name: str, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        given = dict(zip(("x", "mask"), args, strict=False)) | kwargs
+        x = given["x"] if "x" in given else given["input"]
+        if isinstance(layer, BatchNorm):
+            x = x.movedim(1, -1) if layer.channels_first else x
+            seen = moments(x, layer.resolve_mask(x, given.get("mask")))
+        else:
+            seen = moments(x.movedim(1, -1))
         if seen.count > 0:
             part = torch.stack(torch.broadcast_tensors(*seen)).cpu().double()
             totals[name] = torch.stack(reference.merge(torch.cat([totals[name], part[None]])))[None]
@@ -97,7 +102,7 @@ def recalibrate(model: nn.Module, batches: Iterable[Batch]) -> None:
         stack.enter_context(batch_statistics(model))
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         for name, layer in layers.items():
-            stack.enter_context(layer.register_forward_hook(partial(add_batch, name)))
+            stack.enter_context(layer.register_forward_pre_hook(partial(add_batch, name), with_kwargs=True))
         for batch in batches:
             call(model, batch)
 
