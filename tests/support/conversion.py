@@ -4,6 +4,7 @@ import copy
 
 import torch
 
+import tidnorm
 from tidnorm.layers import BatchNorm
 
 
@@ -74,3 +75,26 @@ def masks_used(model, *args, **kwargs):
         for layer in layers_of(model).values():
             del layer.resolve_mask
     return masks
+
+
+def converted(model, **options):
+    return tidnorm.convert(model, "bn", **options).train()
+
+
+def assert_follow(masks, expected):
+    assert masks
+    for name, mask in masks.items():
+        wanted = expected(name) if callable(expected) else expected
+        if wanted is None or wanted.all():
+            assert mask is None or mask.all(), name
+        else:
+            assert mask is not None and torch.equal(mask, wanted), name
+
+
+def attend(x, allowed, memory=None):
+    memory = x if memory is None else memory
+    return x + (x @ memory.mT / x.shape[-1]).masked_fill(~allowed, -1e9).softmax(-1) @ memory
+
+
+def causal(real):
+    return real[:, None] & torch.ones(real.shape[1], real.shape[1], dtype=torch.bool).tril()

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import pytest
 import torch
-from support.conversion import layers_of, masks_used
+from support.conversion import assert_follow, attend, causal, converted, layers_of, masks_used
 from support.families import (
     BART,
     CLASSIFIER,
@@ -32,25 +32,6 @@ def seeded():
     torch.manual_seed(0)
 
 
-def converted(model, **options):
-    return tidnorm.convert(model, "bn", **options).train()
-
-
-def assert_follow(masks, expected):
-    assert masks
-    for name, mask in masks.items():
-        wanted = expected(name) if callable(expected) else expected
-        if wanted is None or wanted.all():
-            assert mask is None or mask.all(), name
-        else:
-            assert mask is not None and torch.equal(mask, wanted), name
-
-
-def attend(x, allowed, memory=None):
-    memory = x if memory is None else memory
-    return x + (x @ memory.mT / WIDTH).masked_fill(~allowed, -1e9).softmax(-1) @ memory
-
-
 def with_argument(name, to_allowed):
     """A model whose second argument has this name. `to_allowed` makes it (batch, queries or 1, keys)."""
 
@@ -65,10 +46,6 @@ def with_argument(name, to_allowed):
 
     Model.forward = eval(f"lambda self, ids, {name}: self.run(ids, {name})")
     return Model()
-
-
-def causal(real):
-    return real[:, None] & torch.ones(real.shape[1], real.shape[1], dtype=torch.bool).tril()
 
 
 FORMS = {
@@ -114,7 +91,7 @@ def test_left_padding_and_an_argument_of_any_name(form):
 
 @SHAPES
 def test_a_causal_mask_is_not_padding(lengths):
-    ids, _ = padded_ids(lengths)
+    ids, _ = padded_ids([max(lengths)] * len(lengths))
     past = torch.ones(ids.shape[1], ids.shape[1], dtype=torch.bool).tril()
     assert_follow(masks_used(converted(with_argument("mask", lambda mask: mask)), ids, past), None)
 
@@ -124,15 +101,6 @@ def test_a_mask_that_cannot_be_understood_is_an_error():
     model = converted(with_argument("mask", lambda mask: torch.ones_like(mask)[:, None]))
     with pytest.raises(MaskError, match=r"first got input \(3, 7, 16\) but cannot tell which values of mask"):
         model(ids, torch.arange(21).reshape(3, 7) % 2 == 0)
-
-
-def test_lengths_are_an_error_until_a_mask_is_supplied():
-    ids, real = padded_ids(UNEVEN)
-    model = converted(with_argument("lengths", lambda lengths: real_tokens(lengths.tolist())[:, None]))
-    with pytest.raises(MaskError, match=r"cannot read its padding from lengths of Model.*mask=function"):
-        model(ids, torch.tensor(UNEVEN))
-    tidnorm.set_mask(model, lambda ids, lengths: torch.arange(ids.shape[1]) < lengths[:, None])
-    assert_follow(masks_used(model, ids, torch.tensor(UNEVEN)), real)
 
 
 @dataclass
@@ -201,11 +169,19 @@ def test_padded_ids_without_any_mask_are_an_error():
 
 def test_a_norm_that_runs_before_the_model_makes_its_mask():
     ids, real = padded_ids((7, 6, 7))
-    model = converted(OwnMask(early=True))
+    assert_follow(masks_used(converted(OwnMask(early=True)), ids), real)
+
+    class Obscure(OwnMask):
+        def forward(self, ids):
+            return self.blocks[0](
+                self.early(self.embedding(ids)), torch.isin(ids, torch.arange(1, VOCABULARY))
+            )
+
+    model = converted(Obscure(early=True))
     for _ in range(2):
         with pytest.raises(MaskError, match="early runs before the model shows its mask"):
             model(ids)
-    assert_follow(masks_used(converted(OwnMask(early=True), mask=lambda ids: ids != 0), ids), real)
+    assert_follow(masks_used(converted(Obscure(early=True), mask=lambda ids: ids != 0), ids), real)
 
 
 class Translator(nn.Module):

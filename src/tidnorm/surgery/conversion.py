@@ -61,6 +61,8 @@ def _mask_of(layer: nn.Module) -> str:
     if site.router.mask_function is not None:
         return "the supplied mask"
     expected = (
-        f"; expecting {' or '.join(site.expects.masks)} of {site.expects.label}" if site.expects else ""
+        f"; expecting {' or '.join(site.expects.masks) or 'the lengths'} of {site.expects.label}"
+        if site.expects
+        else ""
     )
     return f"not run yet{expected}"

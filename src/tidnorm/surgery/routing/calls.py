@@ -33,8 +33,8 @@ class Scope:
         self.needs_mask = any(parameters[key].default is inspect.Parameter.empty for key in self.masks)
         self.padding_index: int | None = module.padding_idx if isinstance(module, nn.Embedding) else None
         self.holds_norms = True
-        takes_lengths = any(names.is_lengths(key) for key in parameters)
-        self.always_matters = bool(self.masks) or takes_lengths or self.padding_index is not None
+        self.takes_lengths = any(names.is_lengths(key) for key in parameters)
+        self.always_matters = bool(self.masks) or self.takes_lengths or self.padding_index is not None
 
     def may_be_mask(self, name: str) -> bool:
         if self.library == "transformers":

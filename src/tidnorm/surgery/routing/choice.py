@@ -1,6 +1,6 @@
 """Chooses the mask that belongs to a norm's tokens, or says why none can be trusted."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
@@ -10,18 +10,19 @@ from torch import Tensor, nn
 from tidnorm.errors import MaskError
 from tidnorm.surgery.routing import names, tracing
 from tidnorm.surgery.routing.calls import Call, Path
-from tidnorm.surgery.routing.layouts import Layout, Reading, is_pairwise, layouts, pooled, read
+from tidnorm.surgery.routing.implied import Implied, implied_offers
+from tidnorm.surgery.routing.layouts import Layout, Reading, Rule, is_pairwise, layouts, pooled, read
 from tidnorm.surgery.routing.offers import (
     NONZERO,
     Meaning,
     Offer,
     decoder_offers,
-    hidden_padding,
     is_sequence_first,
     offers_of,
     token_layouts,
     unreadable,
 )
+from tidnorm.surgery.routing.unseen import counted_padding
 
 WAY_OUT = (
     "Say which tokens are real with tidnorm.convert(model, mask=function) or tidnorm.set_mask, "
@@ -39,10 +40,12 @@ class Route(NamedTuple):
     reading: Reading = NONZERO
     layout: Layout | None = None  # None: it has the rows' very shape.
     supplied: bool = False
+    rule: Rule | None = None  # Makes the mask, where no argument holds one.
+    doubtful: bool = False  # Whether padding may yet turn up that this route would count.
 
 
-UNPADDED = Route("every token: no mask in reach")
-OTHER_TOKENS = Route("every token: the masks given are for other tokens")
+UNPADDED = Route("every token: no mask in reach", doubtful=True)
+OTHER_TOKENS = Route("every token: the masks given are for other tokens", doubtful=True)
 ALL_SUPPLIED = Route("every token, as supplied")
 
 
@@ -53,8 +56,16 @@ class Choice:
         self.name, self.norm, self.x, self.rows, self.chain = name, norm, x, x.shape[:-1], top.chain()
         self.objections: list[str] = []
         self.passed_over = False
+        self.chosen: Offer | None = None
 
     def route(self) -> Route:
+        route = self._search()
+        # A mask that hides no token may be only a causal one, repeated for each sequence.
+        if self.chosen and self.chosen.call.scope.library is None and self.chosen.hides_no_token:
+            return self._implied() or route._replace(doubtful=True)
+        return route
+
+    def _search(self) -> Route:
         for pattern, mask in (self.chain[-1].supplied or {}).items():
             if fnmatchcase(self.name, pattern):
                 return self._supplied(pattern, mask)
@@ -67,17 +78,27 @@ class Choice:
         for depth, call in enumerate(self.chain):
             if route := self._borrowed(call, depth):
                 return route
-            if path := unreadable(call):
-                self.objections.append(f"cannot read its padding from {call.scope.describe(path)}")
-        outermost = self.chain[-1]
-        if not (self.passed_over or any(call.scope.masks for call in self.chain)) and (
-            found := hidden_padding(outermost)
-        ):
-            about = outermost.scope.describe(found[0])
-            self.objections.append(f"no mask, although {about} is padded with {found[1]}")
+        if route := self._implied():
+            return route
+        for call in self.chain:
+            understood = [offer.rule.source for offer in implied_offers(call)]
+            unread = (path for path in unreadable(call) if path not in understood)
+            self.objections += [
+                f"cannot read its padding from {call.scope.describe(path)}" for path in unread
+            ]
         if self.objections:
             raise self._error(self.objections[0])
         return OTHER_TOKENS if self.passed_over else UNPADDED
+
+    def _implied(self) -> Route | None:
+        """The mask that the model works out for itself. Without one, no padding may be in sight."""
+        for depth, call in enumerate(self.chain):
+            if route := self._among(implied_offers(call), depth):
+                return route
+        padding = counted_padding(self.chain, self.norm, self.rows, no_masks=not self.passed_over)
+        if padding and not any(next(unreadable(call), None) for call in self.chain):
+            raise self._error(padding)
+        return None
 
     def _error(self, cause: str) -> MaskError:
         return MaskError(f"{self.name} got input {tuple(self.x.shape)} but {cause}. {WAY_OUT}")
@@ -95,7 +116,7 @@ class Choice:
         self.passed_over |= len(own) < len(offers)
         return own or (decoder_offers(call) if in_decoder and scope.library == "transformers" else [])
 
-    def _among(self, offers: list[Offer], depth: int) -> Route | None:
+    def _among(self, offers: Sequence[Offer], depth: int) -> Route | None:
         found = [(offer, layout) for offer in offers if (layout := self._layout(offer)) is not None]
         if not found:
             return None
@@ -108,13 +129,13 @@ class Choice:
                 raise self._error(f"several masks of {offer.call.scope.label} fit it")
             offer, layout = found[0]
         assert offer.meaning is not None
-        return Route(
-            offer.call.scope.describe(offer.path), offer.path, depth, None, offer.meaning.reading, layout
-        )
+        self.chosen = offer
+        rule = offer.rule if isinstance(offer, Implied) else None
+        return Route(offer.about, offer.path, depth, None, offer.meaning.reading, layout, rule=rule)
 
     def _layout(self, offer: Offer, around: Call | None = None) -> Layout | None:
         """How the mask lies over this norm's rows. None if it is for other tokens, or after an objection."""
-        about = offer.call.scope.describe(offer.path)
+        about = offer.about
         options = layouts(offer.shape, self.rows)
         if not options and (whole := pooled(offer.shape, self.rows)):
             return whole[0] if self._pools(offer, whole) else None
@@ -173,10 +194,8 @@ class Choice:
         if len({other.mask.untyped_storage().data_ptr() for other, _ in found}) > 1 and len(self.rows) > 1:
             raise self._error(f"the masks of several modules in {call.scope.label} fit it")
         assert offer.meaning is not None
-        scope = offer.call.scope
-        about = (
-            f"padding_idx of {scope.label}" if scope.padding_index is not None else scope.describe(offer.path)
-        )
+        self.chosen, scope = offer, offer.call.scope
+        about = f"padding_idx of {scope.label}" if scope.padding_index is not None else offer.about
         return Route(about, offer.path, depth, scope.family, offer.meaning.reading, layout)
 
     def _supplied(self, pattern: str, mask: Tensor | None) -> Route:

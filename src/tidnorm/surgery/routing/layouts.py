@@ -1,8 +1,8 @@
 """Turns a mask, in whatever form a model takes it, into one flag per row of a norm's input."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import permutations
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -30,6 +30,31 @@ class Reading(NamedTuple):
     value: int = 0
 
 
+class Rule(NamedTuple):
+    """Makes a mask over the first two axes of the argument `tokens` from the argument `source`."""
+
+    kind: Literal["filler", "lengths", "up to last"]
+    tokens: tuple[Any, ...]
+    source: tuple[Any, ...]
+    time: int = 1
+    value: float = 0  # The filler, or the ignored label.
+
+    def mask(self, tensors: Mapping[tuple[Any, ...], Tensor]) -> Tensor:
+        tokens, source = tensors[self.tokens], tensors[self.source]
+        if self.kind == "lengths":
+            positions = torch.arange(tokens.shape[self.time], device=tokens.device)
+            return (positions < source.to(tokens.device)[:, None]).movedim(1, self.time)
+        real = source != self.value
+        if self.kind == "up to last":
+            return _up_to_last(real, self.time)
+        return real if real.dim() == 2 else real.any(-1)
+
+
+def _up_to_last(labelled: Tensor, time: int) -> Tensor:
+    """A causal model's tokens matter up to its last label."""
+    return labelled.flip(time).cumsum(time).flip(time) > 0
+
+
 def is_pairwise(mask: Tensor) -> bool:
     """Whether it has an entry for each query and key."""
     return mask.dim() > 2 and mask.shape[-1] != 1 and mask.shape[-2] != 1
@@ -49,8 +74,7 @@ def read(mask: Tensor, reading: Reading) -> Tensor:
     """A 2-D mask that is True on real tokens."""
     table = per_token(mask)
     if reading.real == "labelled":
-        # A causal decoder's tokens matter up to its last label.
-        return (table != IGNORED_LABEL).flip(1).cumsum(1).flip(1) > 0
+        return _up_to_last(table != IGNORED_LABEL, 1)
     if reading.real == "equal":
         return table == reading.value
     return table if table.dtype == torch.bool else table != reading.value

@@ -39,6 +39,10 @@ def is_lengths(name: str) -> bool:
     return bool(words(name) & _LENGTH_WORDS)
 
 
+def is_labels(name: str) -> bool:
+    return bool(words(name) & {"label", "labels", "target", "targets", "y"})
+
+
 def is_annotation(name: str) -> bool:
     """Whether it describes another argument's tokens rather than bringing its own."""
     return bool(words(name) & (_ANNOTATION_WORDS | _MASK_WORDS))

@@ -1,8 +1,10 @@
 """The arguments of a call that may be its padding mask, and how to read them."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -12,6 +14,7 @@ from tidnorm.surgery.routing.calls import Call, Path
 from tidnorm.surgery.routing.layouts import Layout, Reading, is_pairwise, layouts, per_token, read
 
 NONZERO, ZERO = Reading("unequal"), Reading("equal")
+Pattern = Literal["sorted", "mixed", "early"]  # Which tokens a trial hides: see `Offer._test_mask`.
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,10 @@ class Offer:
         return self.call.scope.name_of(self.path)
 
     @property
+    def about(self) -> str:
+        return self.call.scope.describe(self.path)
+
+    @cached_property
     def mask(self) -> Tensor:
         return self.call.tensors[self.path]
 
@@ -69,7 +76,7 @@ class Offer:
         # With as many sequences as positions, it could also be padding to the lengths 1, 2, 3, ...
         if any(names.mentions_padding(other.name) for other in offers_of(self.call)):
             return True
-        return not any(self._hides_padding(meaning, ordered=False) for meaning in self._confirmed)
+        return not any(self._hides_padding(meaning, "mixed") for meaning in self._confirmed)
 
     @cached_property
     def meaning(self) -> Meaning | None:
@@ -96,24 +103,24 @@ class Offer:
     @cached_property
     def _confirmed(self) -> list[Meaning]:
         """Padding is what the other tokens cannot see. These meanings pass that test."""
-        for tokens, options in self.partners:
-            meanings = [
-                Meaning(reading, tokens, layout) for reading, layout in product((NONZERO, ZERO), options)
-            ]
-            passed = [meaning for meaning in meanings if self._hides_padding(meaning, ordered=True)]
-            if len(passed) > 1:
-                # Sorted lengths look much like padding from either axis.
-                return [
-                    meaning for meaning in passed if self._hides_padding(meaning, ordered=False)
-                ] or passed
-            if passed:
-                return passed
-        return []
+        passed = [found for partner in self.partners if (found := self._confirmed_for(*partner))]
+        if len(passed) > 1:
+            # Causal tokens pass with any mask that hides their end, but only their own hides an early one.
+            passed = [found for found in passed if self._hides_padding(found[0], "early")] or passed
+        return passed[0] if passed else []
 
-    def _hides_padding(self, meaning: Meaning, *, ordered: bool) -> bool:
+    def _confirmed_for(self, tokens: Path, options: list[Layout]) -> list[Meaning]:
+        meanings = [Meaning(reading, tokens, layout) for reading, layout in product((NONZERO, ZERO), options)]
+        passed = [meaning for meaning in meanings if self._hides_padding(meaning, "sorted")]
+        if len(passed) > 1:
+            # Sorted lengths look much like padding from either axis.
+            return [meaning for meaning in passed if self._hides_padding(meaning, "mixed")] or passed
+        return passed
+
+    def _hides_padding(self, meaning: Meaning, pattern: Pattern) -> bool:
         path = meaning.tokens
         assert path is not None
-        mask = self._test_mask(meaning.reading, ordered)
+        mask = self._test_mask(meaning.reading, pattern)
         real, tokens = read(mask, meaning.reading), self.call.tensors[path]
         if real.all() or not real.any():
             return False
@@ -126,29 +133,29 @@ class Offer:
             after = before and trials.observe(self.call, {self.path: mask, path: changed})
             if before is None or after is None:
                 return None
-            pairs = [(x, after.inputs[norm]) for norm, x in before.inputs.items() if norm in after.inputs]
-            pairs += zip(before.outputs, after.outputs, strict=False)
-            share = chosen.float().mean() * 1.001
-            return any((trials.difference(*pair) > 0).float().mean() > share for pair in pairs)
+            return max(trials.moved_shares(before, after), default=0.0) > trials.own_share(chosen)
 
         padding = ~real
-        if not ordered and len(real) == real.shape[1] and (padding & real.T).any():
+        if pattern == "mixed" and len(real) == real.shape[1] and (padding & real.T).any():
             # The sharpest test of the axes: one token that is padding only if they are the right way round.
             padding = padding & real.T
             padding &= padding.flatten().cumsum(0).view_as(real) == 1
-        return spreads(padding) is False and spreads(real) is True
+        return spreads(padding) is False and (pattern == "early" or spreads(real) is True)
 
-    def _test_mask(self, reading: Reading, ordered: bool) -> Tensor:
+    def _test_mask(self, reading: Reading, pattern: Pattern) -> Tensor:
         """The mask itself, or where that would show nothing, one that pads sequences to several lengths."""
         mask, table = self.mask, per_token(self.mask)
         count, length = table.shape
-        pairwise = is_pairwise(mask)
+        pairwise, ordered = is_pairwise(mask), pattern == "sorted"
         if ordered and len(table.unique()) > 1 and (pairwise or count != length):
             return mask
         index = torch.arange(count)
         missing = (index + 1) // 2 + int(count == 1) if ordered else index % 2 * (length // 2 + 1)
         lengths = (length - missing).clamp(min=1)
         real = (torch.arange(length) < lengths[:, None]).to(mask.device)
+        if pattern == "early":
+            real = torch.ones_like(real)
+            real[min(1, count - 1), min(1, length - 1)] = False
         additive = mask.is_floating_point() and not (mask > 0).any()
         shown, hidden = (1, 0) if reading == NONZERO else (0, -1e4 if additive else 1)
         if pairwise or mask.numel() != real.numel():
@@ -214,8 +221,8 @@ def _is_readable(mask: Tensor) -> bool:
     return 1 <= mask.dim() <= 4 and (not is_pairwise(mask) or mask.shape[-1] == mask.shape[-2])
 
 
-def unreadable(call: Call) -> Path | None:
-    """An argument that tells of padding in a form that cannot be laid over a norm's input."""
+def unreadable(call: Call) -> Iterator[Path]:
+    """The arguments that tell of padding in a form that cannot be laid over a norm's input."""
     scope = call.scope
     for path, tensor in call.tensors.items():
         name = scope.name_of(path)
@@ -225,24 +232,7 @@ def unreadable(call: Call) -> Path | None:
             lengths = names.is_lengths(name) and tensor.dim() == 1
             found = lengths or (scope.may_be_mask(name) and not _is_readable(tensor))
         if found:
-            return path
-    return None
-
-
-def hidden_padding(call: Call) -> tuple[Path, int] | None:
-    """Token ids whose sequences are filled up, to different lengths, with an id that occurs nowhere else."""
-    for path in call.tokens():
-        ids = call.tensors[path]
-        if ids.dim() != 2 or ids.is_floating_point() or min(ids.shape) < 2:
-            continue
-        for rows in (ids, ids.T):
-            for filler in rows[rows[:, -1] == rows[:, -2], -1].unique().tolist():
-                padded = rows == filler
-                runs = padded.sum(1)
-                trailing = (padded[:, 1:] >= padded[:, :-1]).all() and not padded[:, 0].any()
-                if trailing and runs.min() < runs.max() and padded[:, -1].sum() >= 2:
-                    return path, filler
-    return None
+            yield path
 
 
 def decoder_offers(call: Call) -> list[Offer]:

@@ -15,10 +15,12 @@ from torch.compiler import is_dynamo_compiling
 from tidnorm.errors import MaskError, TidnormError
 from tidnorm.layers import align_clocks
 from tidnorm.layers.history import recomputing
+from tidnorm.surgery.references import WeakModule
 from tidnorm.surgery.routing import trials
 from tidnorm.surgery.routing.calls import Arguments, Call, Path, Scope, find_scopes
 from tidnorm.surgery.routing.passes import Passes, next_node_number
 from tidnorm.surgery.routing.site import Site
+from tidnorm.surgery.routing.unseen import expects_padding
 
 MaskFunction = Callable[..., Tensor | Mapping[str, Tensor | None] | None]
 
@@ -38,6 +40,7 @@ class Router:
         self.mask_function = mask
         self.top: Call | None = None
         self.passes = Passes()
+        self.model = WeakModule(model)
         self.skips_norms = False
         self.sites = [Site(self, name, norm) for name, norm in norms.items()]
         for site in self.sites:
@@ -45,7 +48,7 @@ class Router:
         for module, scope in scopes.items():
             inside = set(module.modules())
             watcher = Watcher(self, scope, [site for site in self.sites if site.norm in inside])
-            if scope.needs_mask or (scope.masks and any(isinstance(inner, nn.Embedding) for inner in inside)):
+            if expects_padding(scope, module):
                 for site in watcher.sites:
                     site.expects = scope
             module.register_forward_pre_hook(watcher.enter, with_kwargs=True)

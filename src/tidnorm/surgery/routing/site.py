@@ -14,6 +14,7 @@ from tidnorm.surgery.routing.calls import Call, Scope
 from tidnorm.surgery.routing.choice import UNPADDED, WAY_OUT, Choice, Route, lent_offers
 from tidnorm.surgery.routing.layouts import fits, layouts, per_token, read, spread
 from tidnorm.surgery.routing.passes import Use, check_repeated
+from tidnorm.surgery.routing.unseen import FEWEST_LATER_FILLERS, counted_padding, is_bypassed, is_due
 
 if TYPE_CHECKING:
     from tidnorm.surgery.routing.router import Router
@@ -28,6 +29,7 @@ class Site:
         self.routes: dict[str, Route] = {}  # By the form of the calls around the norm.
         self.last: Route | None = None
         self.repeats = 1  # The uses per pass found to be in order.
+        self.doubtful_passes = 0
 
     def __call__(self, x: Tensor) -> Tensor | None:
         """The mask for `x`, channels last: True on real tokens, or None if all are."""
@@ -66,7 +68,7 @@ class Site:
     def _choose(self, form: str, chain: list[Call], x: Tensor) -> Route:
         try:
             route = Choice(self.name, self.norm, x, chain[0]).route() if chain else UNPADDED
-            self._check_reached(route, chain)
+            self._check_reached(route, chain, x)
         except MaskError:
             if not getattr(self.norm, "frozen", False):
                 raise
@@ -74,7 +76,7 @@ class Site:
         self.routes[form] = self.last = route
         return route
 
-    def _check_reached(self, route: Route, chain: list[Call]) -> None:
+    def _check_reached(self, route: Route, chain: list[Call], x: Tensor) -> None:
         """Having found no mask means little if the module that takes one was not called."""
         if recomputing():
             raise MaskError(
@@ -93,6 +95,12 @@ class Site:
                 f"{self.name} ran outside a call of {expected.label}, which takes its mask. "
                 f"Call that module, not its forward or one of its parts. {WAY_OUT}"
             )
+        model = self.router.model()
+        if route == UNPADDED and x.dim() > 2 and model is not None and is_bypassed(model, chain):
+            raise MaskError(
+                f"{self.name} ran outside a call of {type(model).__name__}, so its padding cannot be seen. "
+                "Call model(...), not its forward or another method, or convert only the part that you call."
+            )
 
     def _note(self, route: Route, chain: list[Call], x: Tensor, mask: Tensor | None) -> None:
         self.last = route
@@ -104,6 +112,8 @@ class Site:
             chain[0].unmasked.append((self, x.shape[:-1]))
         if not learning() or not isinstance(self.norm, Norm):
             return
+        if route.doubtful:
+            self._check_still_unpadded(route, chain, x, mask)
         uses = chain[-1].uses.setdefault(self.name, [])
         same_call = bool(uses) and uses[-1].spans[0] is chain[0].span
         uses.append(Use(mask, chain[0].spans))
@@ -115,13 +125,23 @@ class Site:
                     raise
             self.repeats = len(uses)
 
+    def _check_still_unpadded(self, route: Route, chain: list[Call], x: Tensor, mask: Tensor | None) -> None:
+        self.doubtful_passes += 1
+        if not is_due(self.doubtful_passes) or not (mask is None or mask.all()):
+            return
+        padding = counted_padding(
+            chain, self.norm, x.shape[:-1], no_masks=route == UNPADDED, fewest=FEWEST_LATER_FILLERS
+        )
+        if padding and not getattr(self.norm, "frozen", False):
+            raise MaskError(f"{self.name} got input {tuple(x.shape)} but {padding}. {WAY_OUT}")
+
     def check_no_late_mask(self, call: Call, rows: torch.Size) -> None:
         """After a call in which this norm found no mask: did one for its tokens turn up later?"""
         for offer in lent_offers(call):
             if layouts(offer.shape, rows) and not getattr(self.norm, "frozen", False):
                 raise MaskError(
                     f"{self.name} runs before the model shows its mask, as "
-                    f"{offer.call.scope.describe(offer.path)}, so it counted the padding. {WAY_OUT}"
+                    f"{offer.about}, so it counted the padding. {WAY_OUT}"
                 )
 
 
@@ -135,6 +155,8 @@ def _form(chain: list[Call]) -> str:
 def _source(route: Route, chain: list[Call]) -> Tensor:
     call = chain[route.depth]
     assert route.path is not None
+    if route.rule is not None:
+        return route.rule.mask(call.tensors)
     if route.supplied:
         return call.supplied[route.path[0]]  # type: ignore[index, return-value]
     return (call if route.family is None else call.finished[route.family]).tensors[route.path]

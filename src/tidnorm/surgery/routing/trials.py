@@ -23,6 +23,7 @@ from tidnorm.surgery.routing.calls import Call, Path
 from tidnorm.surgery.routing.layouts import Layout, spread
 
 _SKETCH_WIDTH = 4
+_SEED = 0x7D1D_4E0A  # Not a seed that people use: noise equal to their embedding would only rescale it.
 _SHARDING_MARKS = ("_get_fsdp_state", "_fsdp_wrapped_module", "ds_grads_remaining")  # FSDP2, FSDP, ZeRO-3
 
 unwatched = contextvars.ContextVar("unwatched", default=False)
@@ -105,8 +106,21 @@ def difference(before: Tensor, after: Tensor) -> Tensor:
     return change * (change > 1e-5 * before.abs().mean())
 
 
+def moved_shares(before: Observation, after: Observation) -> list[float]:
+    """The share of each norm's input, and of each output, that differs."""
+    pairs = [(x, after.inputs[norm]) for norm, x in before.inputs.items() if norm in after.inputs]
+    pairs += zip(before.outputs, after.outputs, strict=False)
+    return [float((difference(*pair) > 0).float().mean()) for pair in pairs if pair[0].numel()]
+
+
+def own_share(chosen: Tensor) -> float:
+    """The most that moves with the chosen tokens if no other token sees them."""
+    return float(chosen.float().mean()) * 1.001
+
+
 def _noise(*shape: int) -> Tensor:
-    return torch.randn(shape, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu")
+    generator = torch.Generator().manual_seed(_SEED)
+    return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
 
 
 class _NoCommunication(TorchDispatchMode):
