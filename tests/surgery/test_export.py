@@ -25,6 +25,21 @@ def test_a_folded_pre_norm_encoder_is_a_graph_without_norms(tmp_path):
         torch.testing.assert_close(torch.tensor(logits), model(batch), rtol=1e-4, atol=1e-4)
 
 
+def test_torchs_decoder_with_a_causal_mask_and_a_batch_size_from_len(tmp_path):
+    def decode(m, x):
+        x = torch.cat([m.start.weight.expand(len(x), 1, -1), x], 1)
+        future = torch.ones(x.shape[1], x.shape[1], dtype=torch.bool).triu(1)
+        return m.decoder(x, x, tgt_mask=future)
+
+    decoder = nn.TransformerDecoder(nn.TransformerDecoderLayer(WIDTH, 2, 8, batch_first=True), 1)
+    model = Program(decode, start=nn.Embedding(1, WIDTH), decoder=decoder).eval()
+    export_onnx(model, torch.randn(3, 5, WIDTH), tmp_path / "model.onnx")
+    assert [path.name for path in tmp_path.iterdir()] == ["model.onnx"] and not decoder._forward_pre_hooks
+    x = torch.randn(7, 9, WIDTH)
+    (y,) = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, {"input_0": x.numpy()})
+    torch.testing.assert_close(torch.tensor(y), model(x), rtol=1e-4, atol=1e-4)
+
+
 def test_weights_in_a_second_file_are_found_under_the_final_name(tmp_path, monkeypatch):
     as_if_large = partialmethod(torch.onnx.ONNXProgram.save, external_data=True)
     monkeypatch.setattr(torch.onnx.ONNXProgram, "save", as_if_large)

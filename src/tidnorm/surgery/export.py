@@ -5,8 +5,9 @@ import os
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, redirect_stderr
 from dataclasses import dataclass
+from io import StringIO
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -71,8 +72,7 @@ def export_onnx(
     ):
         # Under its final name, because a large file refers to its weights' file by name.
         staged = Path(room) / path.name
-        operators = _convert(flat, staged)
-        report = _check(flat, staged, operators)
+        report = _write_checked(flat, staged)
         staged.replace(draft)
         for weights in Path(room).iterdir():
             weights.replace(draft.with_name(weights.name))
@@ -128,7 +128,20 @@ def _named_tensors(item: Any, name: str) -> Iterator[tuple[str, Tensor]]:
             yield from _named_tensors(value, f"{name or 'output'}_{index}")
 
 
-def _convert(flat: _Flat, path: Path) -> Counter[str]:
+def _write_checked(flat: _Flat, path: Path) -> ExportReport:
+    try:
+        return _check(flat, path, _convert(flat, path, strict=False))
+    except TidnormError as error:
+        # The usual tracer takes `len(batch)` for a constant. The strict one does not, but accepts less code.
+        try:
+            for written in path.parent.iterdir():
+                written.unlink()
+            return _check(flat, path, _convert(flat, path, strict=True))
+        except Exception:
+            raise error from error.__cause__
+
+
+def _convert(flat: _Flat, path: Path, *, strict: bool) -> Counter[str]:
     import_extra("onnxruntime", "onnx")
     import_extra("onnxscript", "onnx")
     tensors = tuple(flat.example.values())
@@ -137,9 +150,9 @@ def _convert(flat: _Flat, path: Path) -> Counter[str]:
     free = tuple(dict.fromkeys(range(tensor.ndim), torch.export.Dim.AUTO) for tensor in tensors)
     try:
         # With gradients on, attention under a learned bias is traced in one layout and lowered in another.
-        with _hushed(), torch.no_grad():
+        with _hushed(), _masks_unread(flat), torch.no_grad():
             program = torch.onnx.export(
-                flat,
+                torch.export.export(flat, tensors, dynamic_shapes=(free,), strict=True) if strict else flat,
                 tensors,
                 input_names=list(flat.example),
                 output_names=outputs,
@@ -160,6 +173,24 @@ def _convert(flat: _Flat, path: Path) -> Counter[str]:
 
 
 @contextmanager
+def _masks_unread(model: nn.Module) -> Iterator[None]:
+    """torch's stacks read a mask's values to see if it is causal: only a hint, and not traceable."""
+
+    def hint(stack: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        name, position = (
+            ("is_causal", 3) if isinstance(stack, nn.TransformerEncoder) else ("tgt_is_causal", 6)
+        )
+        return None if len(args) > position else (args, kwargs | {name: bool(kwargs.get(name))})
+
+    stock = (nn.TransformerEncoder.forward, nn.TransformerDecoder.forward)
+    with ExitStack() as hooks:
+        for module in model.modules():
+            if type(module).forward in stock:
+                hooks.enter_context(module.register_forward_pre_hook(hint, with_kwargs=True))
+        yield
+
+
+@contextmanager
 def _hushed() -> Iterator[None]:
     """The exporter warns of much that is harmless. What is not, the check finds."""
     loggers = [logging.getLogger(name) for name in ("torch.onnx", "torch.export", "onnxscript", "onnx_ir")]
@@ -167,7 +198,7 @@ def _hushed() -> Iterator[None]:
     try:
         for logger in loggers:
             logger.setLevel(logging.ERROR)
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(action="ignore"), redirect_stderr(StringIO()):
             yield
     finally:
         for logger, level in zip(loggers, levels, strict=True):
