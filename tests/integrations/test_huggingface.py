@@ -63,6 +63,16 @@ def test_weight_decay_has_the_same_groups_as_before(name, tmp_path):
     assert groups(tidnorm.convert(FAMILIES[name].build(), total_steps=None)) == groups(FAMILIES[name].build())
 
 
+def test_a_trainer_without_the_callback_decays_as_if_none_had_been_made(tmp_path):
+    TidnormCallback()
+    model = tidnorm.convert(FAMILIES["gpt2"].build(), total_steps=5)
+    trainer = trainer_for(model, None, tmp_path, callback=False)
+    stock = transformers.Trainer.get_decay_parameter_names.__wrapped__(trainer, model)
+    assert trainer.get_decay_parameter_names(model) == stock
+    trainer.add_callback(TidnormCallback)
+    assert set(trainer.get_decay_parameter_names(model)) < set(stock)
+
+
 @pytest.mark.parametrize("name", ["bert", "gpt2"])
 def test_resuming_is_exact_before_and_after_the_freeze(name, tmp_path):
     def run(folder, seed, resume=None):

@@ -72,12 +72,16 @@ class WithPenalty:
 def _exempt_swapped_norms_from_decay() -> None:
     """The Trainer picks its groups by `isinstance` before any callback can act, and resumes into them.
 
-    So its choice is wrapped, once. Nothing changes for a model without swapped norms.
+    A callback is never handed its Trainer, so the class's method is wrapped, once. It answers as before
+    for a Trainer without this callback, and for a model without swapped norms.
     """
     stock = transformers.Trainer.get_decay_parameter_names
 
     @wraps(stock)
     def get_decay_parameter_names(trainer: Any, model: nn.Module) -> list[str]:
+        callbacks = getattr(getattr(trainer, "callback_handler", None), "callbacks", ())
+        if not any(isinstance(callback, TidnormCallback) for callback in callbacks):
+            return stock(trainer, model)
         exempt = {name for name, (_, origin) in swapped(model).items() if origin.is_layer_norm}
         return [name for name in stock(trainer, model) if name.rpartition(".")[0] not in exempt]
 
