@@ -20,12 +20,13 @@ if TYPE_CHECKING:
         penalty,
         recalibrate,
     )
+    from tidnorm.loading import load
     from tidnorm.surgery.conversion import describe
     from tidnorm.surgery.convert import convert, set_mask
     from tidnorm.surgery.distill import distill, distill_report
     from tidnorm.surgery.export import export_onnx
     from tidnorm.surgery.fold import fold, fold_report
-    from tidnorm.surgery.storage import load, save
+    from tidnorm.surgery.storage import save
 
 __version__ = "0.1.0"
 
@@ -73,7 +74,7 @@ _MODULES = {
     "export_onnx": "surgery.export",
     "fold": "surgery.fold",
     "fold_report": "surgery.fold",
-    "load": "surgery.storage",
+    "load": "loading",
     "save": "surgery.storage",
     "set_mask": "surgery.convert",
 }

@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from tidnorm.batches import Batch
 from tidnorm.diagnostics.cases import read_cases
 from tidnorm.diagnostics.probe import probing
-from tidnorm.diagnostics.sites import Site, batch_norm_sites, token_norm_sites, unwrap
+from tidnorm.diagnostics.sites import Site, batch_norm_sites, token_norm_sites
 from tidnorm.diagnostics.statistics import widened
 from tidnorm.diagnostics.visits import Visit, as_in_training
+from tidnorm.wrappers import unwrap
 
 MAX_CHANNELS = 4096  # Memory grows with the square of the width, and time with its cube.
 

@@ -17,8 +17,9 @@ from tidnorm.diagnostics.diagnosis import Diagnosis, LayerDiagnosis
 from tidnorm.diagnostics.measure import Measurement
 from tidnorm.diagnostics.outputs import LossFn, OutputFn, Outputs
 from tidnorm.diagnostics.probe import probing
-from tidnorm.diagnostics.sites import batch_norm_sites, token_norm_sites, unwrap
+from tidnorm.diagnostics.sites import batch_norm_sites, token_norm_sites
 from tidnorm.errors import InputError
+from tidnorm.wrappers import unwrap
 
 
 def diagnose(

@@ -11,11 +11,12 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from tidnorm.diagnostics.sites import tracks_statistics, unwrap
+from tidnorm.diagnostics.sites import tracks_statistics
 from tidnorm.diagnostics.statistics import TID, Statistics, discrepancy, widened
 from tidnorm.diagnostics.visits import statistics_of
 from tidnorm.errors import InputError
 from tidnorm.layers import BatchNorm
+from tidnorm.wrappers import unwrap
 
 _BACKLOG = 64  # Calls of a stock norm that are turned into TID at once.
 

@@ -1,15 +1,12 @@
 """One view of every kind of norm that the diagnosis can look at."""
 
-import sys
 from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
-from torch.nn.parallel import DistributedDataParallel
 
 from tidnorm.diagnostics.statistics import Statistics, widened
-from tidnorm.errors import InputError
 from tidnorm.layers import BatchNorm, DynamicTanh
 from tidnorm.layers.quadratic import QuadraticNorm
 from tidnorm.layers.recognise import recognise
@@ -64,16 +61,3 @@ def token_norm_sites(model: nn.Module) -> list[Site]:
         for name, module in model.named_modules()
         if not tracks_statistics(module) and (isinstance(module, DynamicTanh) or recognise(module))
     ]
-
-
-def unwrap(model: nn.Module) -> nn.Module:
-    """The model inside DDP and `torch.compile`, which would communicate, rename layers and skip hooks."""
-    if not isinstance(model, nn.Module):
-        raise InputError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
-    # Importing the compiler takes seconds, and nothing is compiled unless it is loaded.
-    compiler = sys.modules.get("torch._dynamo")
-    if compiler is not None and isinstance(model, compiler.OptimizedModule):
-        return unwrap(model._orig_mod)
-    if isinstance(model, DistributedDataParallel | nn.DataParallel):
-        return unwrap(model.module)
-    return model

@@ -2,8 +2,6 @@
 
 import json
 import sys
-from importlib import import_module
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -37,18 +35,10 @@ def describe(model: nn.Module) -> dict[str, Any]:
     return described
 
 
-def build(described: dict[str, Any], folder: Path) -> nn.Module | None:
-    """A model of the described class with arbitrary weights, or None if only the user can make one."""
-    if described.get("library") == "transformers":
-        return _build_pretrained(described)
-    if described.get("library") == "tidnorm":
-        # The one call up the layers, so that `tidnorm.load` opens what `tidnorm compare` wrote.
-        trained = import_module("tidnorm.experiments.trained")
-        return trained.load_trained(folder).model if trained.is_trained(folder) else None
-    return None
-
-
-def _build_pretrained(described: dict[str, Any]) -> nn.Module:
+def build(described: dict[str, Any]) -> nn.Module | None:
+    """A model of the described class with arbitrary weights, or None unless it is one of Hugging Face's."""
+    if described.get("library") != "transformers":
+        return None
     transformers = import_extra("transformers", "transformers")
     name = described["class"]
     kind = getattr(transformers, name, None)

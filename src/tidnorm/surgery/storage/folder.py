@@ -98,19 +98,14 @@ def _write(folder: Path, tensors: dict[str, Tensor], contents: dict[str, str | b
 
 
 def load(folder: Folder, model: nn.Module | None = None) -> nn.Module:
-    """Read what `save` wrote, and return the model in eval mode.
-
-    Args:
-        model: A fresh instance, as it was before `convert` or after, which is changed in place. A Hugging
-            Face model, or one from `tidnorm compare`, needs none: it is rebuilt on the CPU.
-    """
+    """`tidnorm.load`, except that only a Hugging Face model is rebuilt without `model`."""
     folder = Path(folder)
     recipe = _read_recipe(folder)
     tensors = _read_weights(folder / WEIGHTS)
     given = model is not None
     try:
         kind = recipe["architecture"]["class"]
-        model = architecture.build(recipe["architecture"], folder) if model is None else unwrap(model)
+        model = architecture.build(recipe["architecture"]) if model is None else unwrap(model)
         if model is None:
             raise InputError(
                 f"{folder} holds a {kind}, which cannot be rebuilt from a config. "
@@ -140,6 +135,12 @@ def is_saved_model(folder: Folder) -> bool:
 def read_metadata(folder: Folder) -> dict[str, Any]:
     """The `metadata` given to `save`. No weights are read."""
     return _read_recipe(Path(folder)).get("metadata", {})
+
+
+def is_experiment(folder: Folder) -> bool:
+    """Whether the saved model is one of `tidnorm compare`'s."""
+    described = _read_recipe(Path(folder)).get("architecture")
+    return isinstance(described, dict) and described.get("library") == "tidnorm"
 
 
 def hand_written_class(folder: Folder) -> str | None:
