@@ -1,11 +1,16 @@
 from pathlib import Path
 
 import pytest
+from support.families import FAMILIES
+from support.pretrained import write_model, write_sentences
 from support.toy_tasks import SMALL, write_reviews
 from typer.testing import CliRunner
 
-from tidnorm import InputError
+from tidnorm import InputError, convert, diagnose
 from tidnorm.cli import app
+from tidnorm.pretrained.loading import load_pretrained
+from tidnorm.pretrained.text import text_batches
+from tidnorm.report.text import percent
 
 MODEL = "out/models/bn-post-0"
 
@@ -43,6 +48,25 @@ def test_a_model_from_compare_is_diagnosed_in_the_terminal_and_on_a_page(monkeyp
     monkeypatch.setattr("tidnorm.report.terminal.print_text", closed_pipe)
     CliRunner().invoke(app, ["diagnose", MODEL, "reviews.csv", "--no-experiments", "--html", "piped.html"])
     assert Path("piped.html").exists()
+
+
+@pytest.mark.parametrize("name", ["bert", "gpt2", "t5"])
+def test_a_converted_hugging_face_model_is_diagnosed_on_a_text_file(name):
+    model = convert(FAMILIES[name].build(), "bn").train()
+    model(**FAMILIES[name].batch())[0].square().mean().backward()
+    write_model("model", lambda: model)
+    text = write_sentences(Path("text.txt"))
+    printed = tidnorm("diagnose", "model", "text.txt", "--batches", "3", "--html", "page.html")
+    pretrained = load_pretrained("model")
+    expected = diagnose(pretrained.model, text_batches(pretrained, text, 3), experiments=False)
+    assert expected.gap > 0 and f"Gap: {percent(expected.gap)}" in printed
+    assert all(layer in Path("page.html").read_text() for layer in expected.layers)
+
+
+def test_a_stock_hugging_face_model_has_no_gap():
+    write_model("model", FAMILIES["bert"].build)
+    write_sentences(Path("text.txt"))
+    assert "no train/eval gap" in tidnorm("diagnose", "model", "text.txt", "--batches", "2")
 
 
 @pytest.mark.parametrize(

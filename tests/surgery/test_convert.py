@@ -1,6 +1,7 @@
 """What convert swaps, keeps and refuses."""
 
 import copy
+import gc
 import json
 
 import pytest
@@ -203,6 +204,13 @@ def test_a_norm_that_cannot_be_swapped_is_reported():
     with pytest.warns(UserWarning, match="left 1 norm"):
         model = tidnorm.convert(nn.Sequential(nn.LayerNorm(4), ChannelsFirst(4)), "bn")
     assert tidnorm.describe(model).left == {"1": "ChannelsFirst"}
+
+
+def test_saving_a_model_that_is_already_freed_says_so(tmp_path):
+    save_pretrained = tidnorm.convert(FAMILIES["bert"].build(), "bn").save_pretrained
+    gc.collect()
+    with pytest.raises(tidnorm.TidnormError, match="Assign it to a variable"):
+        save_pretrained(tmp_path)
 
 
 def test_a_mask_function_has_to_be_given_again_after_loading(tmp_path):

@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from tidnorm.errors import TidnormError
 from tidnorm.surgery.references import WeakModule
 
 
@@ -27,6 +28,10 @@ class _GuardedSave:
         from tidnorm.surgery.storage import write_recipe  # It needs this module to rebuild a model.
 
         model = self.model()
+        if model is None:
+            raise TidnormError(
+                "The model was freed before save_pretrained ran. Assign it to a variable, and save that."
+            )
         state = model.state_dict() if state_dict is None else state_dict
         marked = {name: tensor[None] if name in self.names else tensor for name, tensor in state.items()}
         # Renamed for older releases, the tensors would be missed when the Trainer resumes.
