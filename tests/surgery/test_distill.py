@@ -171,6 +171,8 @@ def test_a_file_that_is_not_this_runs_is_refused_and_kept(tmp_path):
         distill(teacher, batches, checkpoint=path, steps=7)
     with pytest.raises(InputError, match="another model"):
         distill(FAMILIES["vit"].build(1), batches, checkpoint=path)
+    with pytest.raises(InputError, match="other batches"):
+        distill(teacher, batches_of("vit", 32)[16:], checkpoint=path)
     path.write_bytes(cut := path.read_bytes()[:-10])
     with pytest.raises(InputError, match="not a whole checkpoint"):
         distill(teacher, batches, checkpoint=path)

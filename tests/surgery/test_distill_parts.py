@@ -60,6 +60,38 @@ def test_the_refit_removes_a_massive_activation():
     assert error_after_refit(model, list(batches), ridge=1e9) > 0.5
 
 
+class Decoder(nn.Module):
+    """A Pre-Norm block that gives the first token a massive activation."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.last = nn.LayerNorm(WIDTH), nn.LayerNorm(WIDTH)
+        self.up, self.down = nn.Linear(WIDTH, 4 * WIDTH), nn.Linear(4 * WIDTH, WIDTH)
+        with torch.no_grad():
+            self.up.weight[0], self.up.bias[0] = 10 * torch.eye(WIDTH)[1], -10
+            self.down.weight[0, 0] = 10
+
+    def forward(self, x):
+        return self.last(x + self.down(F.gelu(self.up(self.first(x)))))
+
+
+def test_first_tokens_stay_alike(monkeypatch):
+    @torch.no_grad()
+    def variance_of_first_tokens():
+        pair = Pair(model, find_norms(model), batches[0])
+        refit(pair, batches[1:], Recipe(), lambda: None)
+        return pair.result(model).eval()(batches[0])[:, 0].var(0).median()
+
+    torch.manual_seed(0)
+    model, batches = Decoder(), torch.randn(9, 64, 16, WIDTH)
+    batches -= batches.mean(-1, keepdim=True)
+    batches[..., 1] = 0
+    batches[:, :, 0, 1] = 5
+    assert variance_of_first_tokens() < 0.03
+    monkeypatch.setattr("tidnorm.surgery.distill.refit.find_sinks", lambda *_: None)
+    assert variance_of_first_tokens() > 0.3
+
+
 def test_the_refit_scales_words_that_it_never_saw():
     torch.manual_seed(0)
     model = nn.Sequential(nn.Embedding(100, WIDTH), nn.LayerNorm(WIDTH))

@@ -18,8 +18,10 @@ class StandIn(Norm):
     model, and one learning rate serves.
     """
 
+    frozen = True  # Where its mask cannot be found, every row counts, which does no harm.
     teacher_gain: Tensor
     teacher_bias: Tensor
+    error_weights: Tensor
 
     def __init__(self, module: nn.Module, norm: TokenNorm, device: torch.device | None) -> None:
         super().__init__(norm.width, affine=False)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from tidnorm.batches import Batch
 from tidnorm.errors import InputError
 from tidnorm.surgery.distill.pair import Pair, real_rows
+from tidnorm.surgery.routing.trials import unwatched
 
 _MOST_BATCHES = 256
 
@@ -56,12 +57,15 @@ class Calibration:
     def rows(self, name: str, layers: Sequence[nn.Module]) -> Rows:
         """Run the student as it now is, up to the norm."""
         latest: dict[nn.Module, Tensor] = {}
+
+        def keep(layer: nn.Module, args: tuple[Tensor]) -> None:
+            if not unwatched.get():  # Else the search for a mask is trying other inputs.
+                latest[layer] = args[0]
+
         parts = []
         with ExitStack() as hooks:
             for layer in layers:
-                hooks.enter_context(
-                    layer.register_forward_pre_hook(lambda m, args: latest.update({m: args[0]}))
-                )
+                hooks.enter_context(layer.register_forward_pre_hook(keep))
             for batch, targets in zip(self.batches, self._targets, strict=True):
                 if name in targets:
                     _, x, _, mask = self.pair.study(batch, until=name).norms[-1]

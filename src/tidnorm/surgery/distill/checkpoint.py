@@ -17,11 +17,16 @@ _SAMPLES = 64
 
 
 class Checkpoint:
-    """A file that belongs to one teacher and one number of steps. Any other is refused, not replaced."""
+    """A file that belongs to one teacher, its data and a number of steps. Any other is refused."""
 
-    def __init__(self, path: str | os.PathLike[str], teacher: nn.Module, steps: int) -> None:
+    def __init__(self, path: str | os.PathLike[str], teacher: nn.Module, data: list[str], steps: int) -> None:
         self.path = Path(path)
-        self._identity = {"tidnorm_distill": _VERSION, "teacher": _fingerprint(teacher), "steps": str(steps)}
+        self._identity = {
+            "tidnorm_distill": _VERSION,
+            "teacher": _fingerprint(teacher),
+            "data": " ".join(data),
+            "steps": str(steps),
+        }
         if self.path.exists():
             self._check()
 
@@ -47,6 +52,8 @@ class Checkpoint:
             problem = "was written by a newer tidnorm"
         elif found["teacher"] != self._identity["teacher"]:
             problem = "belongs to another model"
+        elif set(found["data"].split()).isdisjoint(self._identity["data"].split()):
+            problem = "belongs to a run on other batches (a loader that draws at random needs a fixed seed)"
         elif found["steps"] != self._identity["steps"]:
             problem = f"belongs to a run of {found['steps']} steps, not {self._identity['steps']}"
         else:

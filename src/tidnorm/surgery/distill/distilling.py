@@ -61,7 +61,7 @@ def distill(
     with torch.inference_mode(False), _norms_called():
         feed = Feed(model, batches, steps or default_steps(model), recipe)
         steps = steps or steps_for_data(default_steps(model), feed.steps_per_epoch)
-        saved = None if checkpoint is None else Checkpoint(checkpoint, model, steps)
+        saved = None if checkpoint is None else Checkpoint(checkpoint, model, feed.signature, steps)
         pair = Pair(model, norms, feed.held_out[0])
         training = Training(pair, feed, recipe, steps)
         training.run(saved, progress)

@@ -17,6 +17,7 @@ from tidnorm.surgery.distill.odd import OddInputs
 from tidnorm.surgery.distill.recipe import Recipe
 
 _MAX_BYTES = 2**32
+_SIGNATURE = 256
 _HELD_OUT_SHARE = 0.1
 _HELD_OUT_TOKENS = 6000
 _SMALL_BATCH_TOKENS = 256  # For calibration and checks, which gain from many lengths.
@@ -34,6 +35,8 @@ class Feed:
         self._sequences: dict[bytes, sequences.Tokens] = {}
         self._whole: dict[bytes, Batch] = {}
         self._read(batches, steps)
+        # Two draws from one shuffled set share some of their lowest digests.
+        self.signature = [key.hex() for key in sorted([*self._sequences, *self._whole])[:_SIGNATURE]]
         held_sequences = _hold_out(self._sequences, _HELD_OUT_TOKENS, lambda row: len(row["input_ids"]))
         held_whole = _hold_out(self._whole, 8, lambda _: 1)
         self.held_out = self._arrange(held_sequences, held_whole, _SMALL_BATCH_TOKENS, 0)
@@ -135,7 +138,7 @@ def _digest(batch: Batch) -> bytes:
     digest = hashlib.blake2b(digest_size=8)
     for leaf in tree_leaves(batch):
         if isinstance(leaf, Tensor):
-            digest.update(leaf.contiguous().view(-1).view(torch.uint8).numpy())
+            digest.update(leaf.contiguous().view(-1).view(torch.uint8).numpy().data)
     return digest.digest()
 
 

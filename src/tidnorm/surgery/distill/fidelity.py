@@ -89,7 +89,7 @@ def compare(
             for pair in _examples(ours, theirs, mask_of(batch, theirs)):
                 rows = max(1, _CACHED_ELEMENTS // theirs.shape[-1])
                 pieces = zip(*(side.split(rows) for side in pair), strict=True)
-                total = torch.stack([_distances(*piece, measure) for piece in pieces]).cpu().double().sum(0)
+                total = torch.stack([_distances(a, b, measure) for a, b in pieces]).cpu().double().sum(0)
                 sums.append(total[0])
                 counts.append(len(pair[0]))
                 totals += total[1:]

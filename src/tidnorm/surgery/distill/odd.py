@@ -53,7 +53,7 @@ class OddInputs:
         return self.batch(kind, [length] * max(1, tokens // length), rng)
 
     def openings(self, rng: random.Random) -> list[dict[str, Tensor]]:
-        """Many first tokens, where sequences have no fixed one. Models treat that position unlike any other."""
+        """Many first tokens, where sequences have no fixed one. Models treat that position specially."""
         return [] if self._prefix else [self.batch("very short", [1] * 512, rng) for _ in range(4)]
 
     def checks(self) -> dict[str, list[dict[str, Tensor]]]:

@@ -20,7 +20,13 @@ _DROPPED = ("attention_mask", "labels")
 
 def takes_token_ids(model: nn.Module) -> bool:
     """Whether this is a Hugging Face text model, whose arguments have known meanings."""
-    return getattr(model, "main_input_name", None) == "input_ids" and hasattr(model, "config")
+    config = getattr(model, "config", None)
+    if getattr(model, "main_input_name", None) != "input_ids" or config is None:
+        return False
+    # Without a padding token, a decoder that classifies takes one sequence at a time.
+    return getattr(config, "pad_token_id", 0) is not None or not type(model).__name__.endswith(
+        "Classification"
+    )
 
 
 def is_encoder_decoder(model: nn.Module) -> bool:

@@ -1,7 +1,7 @@
 """Keeps attention sinks, such as a decoder's first token, alike without a norm.
 
 In the teacher a sink holds a massive activation, so the norm shrinks everything else in it, and every sink
-looks the same to the tokens that attend to it. Under a fixed scale, the sink's own content would reach them all.
+looks the same to the tokens that attend to it. Under a fixed scale, its own content would reach them.
 """
 
 from dataclasses import dataclass

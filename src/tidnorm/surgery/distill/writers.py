@@ -34,6 +34,7 @@ class Writers:
 
 def recent_layers(pair: Pair, batch: Batch) -> dict[str, list[nn.Module]]:
     """For each norm in the order of first calls, the untied layers that ran since the norm before it."""
+    pair.study(batch)  # On a first call, finding the masks may run layers again.
     called: list[nn.Module] = []
     with ExitStack() as hooks:
         for module in (*pair.untied.values(), *pair.stand_ins.values()):
