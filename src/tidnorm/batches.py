@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from inspect import Parameter
 from itertools import chain
 from typing import Any
 
@@ -29,6 +30,31 @@ def arguments(batch: Batch, device: torch.device | None = None) -> tuple[tuple[A
             f"for the model, not {type(batch).__name__}."
         )
     return call if device is None else tree_map_only(Tensor, lambda tensor: tensor.to(device), call)
+
+
+def accepted(
+    forward: Mapping[str, Parameter], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The arguments for which `forward` has parameters, which a DataLoader's labels may not be."""
+    kinds = [parameter.kind for parameter in forward.values()]
+    room = (
+        len(args)
+        if Parameter.VAR_POSITIONAL in kinds
+        else sum(kind < Parameter.VAR_POSITIONAL for kind in kinds)
+    )
+    named = {key: value for key, value in kwargs.items() if key in forward or Parameter.VAR_KEYWORD in kinds}
+    if (args or kwargs) and not (args[:room] or named):
+        held = ", ".join(kwargs) or "positional arguments"
+        raise InputError(f"The batch holds {held}, but the model takes {', '.join(forward)}.")
+    return args[:room], named
+
+
+def check_iterable(batches: object) -> None:
+    if isinstance(batches, Tensor | Mapping | str) or not hasattr(batches, "__iter__"):
+        raise InputError(
+            f"`batches` must be an iterable of batches, not a {type(batches).__name__}. "
+            "To use a single batch, pass [batch]."
+        )
 
 
 def device_of(model: nn.Module) -> torch.device | None:

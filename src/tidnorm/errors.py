@@ -3,6 +3,8 @@
 from importlib import import_module
 from types import ModuleType
 
+_EXTRAS = {"transformers": "transformers", "lightning": "lightning", "onnx": "onnx onnxruntime onnxscript"}
+
 
 class TidnormError(RuntimeError):
     """Something cannot be done right. The message names the thing, the cause and the way out."""
@@ -22,6 +24,5 @@ def import_extra(module: str, extra: str) -> ModuleType:
         return import_module(module)
     except ModuleNotFoundError as error:
         raise TidnormError(
-            f"This needs {error.name}, which is not installed. "
-            f'In the tidnorm checkout, run: pip install ".[{extra}]"'
+            f"This needs {error.name}, from tidnorm's {extra} extra. Run: pip install {_EXTRAS[extra]}"
         ) from error

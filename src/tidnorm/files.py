@@ -19,6 +19,8 @@ def atomic_path(target: str | os.PathLike[str]) -> Iterator[Path]:
     """
     target = Path(target).resolve()
     draft = target.with_name(f".partial-{uuid4().hex[:8]}{target.suffix}")
+    if blocker := next((parent for parent in target.parents if parent.is_file()), None):
+        raise TidnormError(f"Cannot write {target}: {blocker} is a file, not a folder.")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         yield draft

@@ -192,9 +192,9 @@ def test_recalibrate_does_not_depend_on_the_batching(cuts):
     assert layer.training
 
 
-def test_recalibrate_serves_stock_layers_with_dropout_off():
+def test_recalibrate_serves_stock_layers_with_dropout_off_and_labels_left_out():
     model, x = nn.Sequential(nn.Dropout(0.5), nn.BatchNorm2d(3)), torch.randn(6, 3, 4, 5) + 2
-    tidnorm.recalibrate(model, x.split(2))
+    tidnorm.recalibrate(model, [(part, torch.zeros(2)) for part in x.split(2)])
     assert error(model[1].running_var, x.double().var((0, 2, 3), correction=0)) < 1e-6
 
 
@@ -204,6 +204,7 @@ def test_recalibrate_serves_stock_layers_with_dropout_off():
         ("bn", [], "two or more real tokens"),
         ("bn", [torch.randn(5, 8), torch.full((5, 8), torch.nan)], "non-finite"),
         ("bn", [torch.randn(5, 8), "text"], "A batch is"),
+        ("bn", torch.randn(5, 8), "iterable of batches"),
         ("frozen", [torch.randn(5, 8)], "Frozen layers keep"),
     ],
 )

@@ -23,7 +23,8 @@ _REMEDIES = {
     ),
     "length": (
         "Stop the batch statistics from carrying the length: shuffle sequences across batches instead of "
-        "sorting them, or {freeze}. Re-estimating the statistics will not help."
+        "sorting them. Failing that, {freeze}; this closes the gap, but if length says something of the "
+        "label, the model will still have learned less. Re-estimating the statistics will not help."
     ),
     "position": ("Serve the lengths that you train on. To make training independent of the mix, {freeze}."),
     "order": "Shuffle the examples before batching, so that each batch is a fair sample, or {freeze}.",

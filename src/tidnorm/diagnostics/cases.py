@@ -1,7 +1,7 @@
 """A user's batch, made ready to be run many times."""
 
 import random
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from inspect import Parameter, signature
 from typing import Any
@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tidnorm.batches import Batch, arguments, device_of
+from tidnorm.batches import Batch, accepted, arguments, check_iterable, device_of
 from tidnorm.diagnostics.padding import Masks, find_masks
-from tidnorm.errors import InputError, MaskError
+from tidnorm.errors import MaskError
 
 MaskFn = Callable[[Any], Tensor]
 
@@ -52,15 +52,11 @@ class Sample:
 
 
 def read_cases(model: nn.Module, batches: Iterable[Batch], mask_fn: MaskFn | None = None) -> Iterator[Case]:
-    if isinstance(batches, Tensor | Mapping | str) or not hasattr(batches, "__iter__"):
-        raise InputError(
-            f"`batches` must be an iterable of batches, not a {type(batches).__name__}. "
-            "To use a single batch, pass [batch]."
-        )
+    check_iterable(batches)
     device, pad_ids = device_of(model), _pad_ids(model)
     on_cpu = device is None or device.type == "cpu"
-    kinds = {name: parameter.kind for name, parameter in signature(model.forward).parameters.items()}
-    names = [name for name, kind in kinds.items() if kind < Parameter.VAR_POSITIONAL]
+    forward = signature(model.forward).parameters
+    names = [name for name, parameter in forward.items() if parameter.kind < Parameter.VAR_POSITIONAL]
     encoder_decoder = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
     for batch in batches:
         args, kwargs = arguments(batch, None if on_cpu else device)
@@ -78,12 +74,9 @@ def read_cases(model: nn.Module, batches: Iterable[Batch], mask_fn: MaskFn | Non
             masks = {GIVEN_MASK: _checked(mask_fn(batch), device)} | masks
 
         # What the model has no parameter for, such as a DataLoader's labels, is for `loss_fn` alone.
-        positional = len(args) if Parameter.VAR_POSITIONAL in kinds.values() else min(len(args), len(names))
-        taken = list(inputs)[:positional]
-        taken += [key for key in kwargs if key in kinds or Parameter.VAR_KEYWORD in kinds.values()]
-        if inputs and not taken:
-            raise InputError(f"The batch holds {', '.join(inputs)}, but the model takes {', '.join(kinds)}.")
-        yield Case(batch, {name: inputs[name] for name in taken}, positional, masks)
+        args, kwargs = accepted(forward, args, kwargs)
+        taken = [*list(inputs)[: len(args)], *kwargs]
+        yield Case(batch, {name: inputs[name] for name in taken}, len(args), masks)
 
 
 def _pad_ids(model: nn.Module) -> list[int]:

@@ -1,10 +1,11 @@
 """Where the diagnosis draws its lines. Effects are relative L2 distances between outputs, like the gap."""
 
-# A gap below this is small.
-GAP = 0.05
+# A gap below this is small: in the study's twenty settings, BN never lost to LayerNorm under it.
+GAP = 0.1
 
 # The smallest effect that is named as a cause.
 PADDING = 0.05
+NOISE = 0.05
 COMPOSITION = 0.08  # Batches that differ by length or by content, position, and norms shared between depths.
 DRIFT = 0.15  # Running statistics trail the weights a little in any model that is still learning.
 LEAK = 0.01

@@ -3,18 +3,20 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from inspect import signature
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm as StockBatchNorm
 
-from tidnorm.batches import Batch, call, evaluating
+from tidnorm.batches import Batch, accepted, arguments, check_iterable, device_of, evaluating
 from tidnorm.errors import InputError
 from tidnorm.kernels import distributed, moments, reference
 from tidnorm.kernels.contract import PASSES
 from tidnorm.layers.base import Norm
 from tidnorm.layers.batchnorm import BatchNorm
+from tidnorm.wrappers import unwrap
 
 
 def freeze(model: nn.Module) -> None:
@@ -70,6 +72,8 @@ def recalibrate(model: nn.Module, batches: Iterable[Batch]) -> None:
     Layers with `sync` pool their result over ranks. A frozen layer is left alone, because the weights have
     been trained to its statistics. Nothing changes if the pass fails.
     """
+    check_iterable(batches)
+    forward, device = signature(unwrap(model).forward).parameters, device_of(model)
     layers: dict[str, Any] = {
         name or type(layer).__name__: layer
         for name, layer in model.named_modules()
@@ -104,7 +108,8 @@ def recalibrate(model: nn.Module, batches: Iterable[Batch]) -> None:
         for name, layer in layers.items():
             stack.enter_context(layer.register_forward_pre_hook(partial(add_batch, name), with_kwargs=True))
         for batch in batches:
-            call(model, batch)
+            args, kwargs = accepted(forward, *arguments(batch, device))
+            model(*args, **kwargs)
 
     for name, group in groups.items():
         if group is not None:

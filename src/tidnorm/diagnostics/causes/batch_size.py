@@ -21,9 +21,9 @@ def check_batch_size(lab: Lab, scatter: Scatter) -> Finding:
     samples, count = median(record.samples for record in records), fmean(record.count for record in records)
     limit = thresholds.SMALL_BATCH_TID / (2 if samples <= thresholds.FEW_SAMPLES else 1)
     found = (
-        (tids[worst] >= limit and lab.matters(noise, thresholds.GAP))
+        (tids[worst] >= limit and lab.matters(noise, thresholds.NOISE))
         or min(noise, lab.gap) >= thresholds.SMALL_BATCH_GAP
-        or (lab.costly and lab.matters(noise, thresholds.GAP) and 2 * noise**2 >= lab.gap**2)
+        or (lab.costly and lab.matters(noise, thresholds.NOISE) and 2 * noise**2 >= lab.gap**2)
     )
     return finding(
         "small_batch",
