@@ -1,5 +1,6 @@
 """Two processes over gloo on the loopback interface, against one process on the joined batch."""
 
+import copy
 import os
 import subprocess
 import sys
@@ -75,7 +76,7 @@ def check_collectives_stop_at_the_freeze():
 
 def check_recalibrate_pools_uneven_ranks():
     x, mask, _ = random_batch((6, 7, 8))
-    layer = random_layer("bn", 8, sync=True)
+    layer = copy.deepcopy(random_layer("bn", 8, sync=dist.new_group([0, 1])))
     tidnorm.recalibrate(layer, [(x[:2], mask[:2]), (x[2:], mask[2:])] if dist.get_rank() else [])
     assert error(layer.running_var, x[mask].double().var(0, correction=0)) < 1e-6
 

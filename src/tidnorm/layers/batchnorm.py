@@ -1,6 +1,7 @@
 """Batch normalization over real tokens, and the base of its variants."""
 
-from typing import Any
+from copy import deepcopy
+from typing import Any, Self
 
 import torch
 import torch.distributed as dist
@@ -54,6 +55,12 @@ class BatchNorm(Norm):
         self.register_buffer("counters", torch.zeros(3, device=device, dtype=torch.int64))
         self.register_buffer("tid_sums", torch.zeros(3, device=device, dtype=dtype), persistent=False)
         self._history = History()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        memo[id(self.sync)] = self.sync  # A process group cannot be copied, and `fold` copies the model.
+        copy = memo[id(self)] = object.__new__(type(self))
+        copy.__setstate__(deepcopy(vars(self), memo))
+        return copy
 
     @property
     def frozen(self) -> bool:

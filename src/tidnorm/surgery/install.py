@@ -34,7 +34,7 @@ def replacement(old: nn.Module, norm: str = "bn", **options: Any) -> nn.Module:
     if like is not None:
         settings |= {"device": like.device, "dtype": like.dtype}
     layer = make_norm(norm, found.width, **settings | options)
-    renamed = {}
+    renamed: dict[str, str] = {}
     for role, name in (("weight", found.weight_name), ("bias", found.bias_name)):
         if name is not None and getattr(layer, role, None) is not None:
             setattr(layer, role, getattr(old, name))
