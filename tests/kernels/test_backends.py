@@ -97,6 +97,16 @@ def test_moments_survive_an_outlier_in_the_first_row(where):
     assert error(var, x[mask].double().var(0, correction=0)) < 1e-6
 
 
+@pytest.mark.parametrize("threads", [2, 3])
+def test_rows_shared_between_threads(threads, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    layer, (x, mask, dy) = random_layer("balanced", 70), random_batch((3, 701, 70))
+    mask[0] = False  # With three threads, the first has padding only.
+    assert len(backend_for(x).forward_sums(x, mask, None)) == threads
+    expected = expected_step(layer, x, mask, dy)
+    assert_same(step(layer, x, mask, dy), expected)
+
+
 def test_the_cpu_back_end_leaves_the_thread_count_alone():
     script = """
 import numba, torch, tidnorm

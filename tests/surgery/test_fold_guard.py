@@ -139,8 +139,9 @@ def test_compilers_take_a_folded_model(pre_norm):
     folded, model = folded_pair(pre_norm)
     assert_same_function(torch.compile(folded, backend="eager", fullgraph=True), model, tokens())
     assert_same_function(torch.export.export(folded, (tokens(),)).module(), model, tokens(seed=1))
-    with warnings.catch_warnings(action="ignore"):  # TorchScript is deprecated, but converters still need it.
-        assert_same_function(torch.jit.trace(folded, tokens(), check_trace=False), model, tokens(seed=1))
+    if hasattr(torch.jit, "trace"):  # Gone from torch 2.16, but older converters need it.
+        with warnings.catch_warnings(action="ignore"):
+            assert_same_function(torch.jit.trace(folded, tokens(), check_trace=False), model, tokens(seed=1))
     with pytest.raises(TidnormError, match="not folded with pooled=True"):
         torch.export.export(folded, (tokens(),), {"pooled": True})
     with pytest.raises(TidnormError, match="not folded with pooled=True"):
