@@ -20,6 +20,7 @@ from tidnorm.surgery.distill.objective import Objective
 
 LENGTHS = (12, 9, 7, 11, 5, 8, 10, 6)
 QUICK = ["bert", "gpt2", "llama", "t5", "vit", "torch_post"]
+STEPS = {"vit": 200}  # An untrained ViT's error can fall far more slowly than the others'.
 
 
 def teacher_of(name):
@@ -58,7 +59,7 @@ def assert_same_state(model, other):
 def test_the_result_follows_its_teacher_and_folds(name):
     teacher = teacher_of(name)
     before = copy.deepcopy(teacher)
-    student = distill(teacher, batches_of(name, 48), steps=40, tolerance=0.5)
+    student = distill(teacher, batches_of(name, 48), steps=STEPS.get(name, 40), tolerance=0.5)
     assert_same_state(teacher, before)
     assert type(student) is type(teacher) and not student.training and not find_norms(student)
     assert all(student.get_submodule(norm).frozen for norm in find_norms(teacher))
@@ -227,6 +228,6 @@ def test_a_model_without_norms_or_a_report():
 @pytest.mark.parametrize("name", QUICK)
 def test_on_a_gpu(name, tmp_path):
     teacher = teacher_of(name).cuda()
-    student = distill(teacher, batches_of(name, 48), steps=40, checkpoint=tmp_path / "run")
+    student = distill(teacher, batches_of(name, 48), steps=STEPS.get(name, 40), checkpoint=tmp_path / "run")
     assert all(tensor.is_cuda for tensor in student.state_dict().values())
     assert distance(name, student.cpu(), teacher.cpu()) < 0.4

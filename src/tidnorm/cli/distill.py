@@ -2,10 +2,11 @@
 
 import logging
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Exit, Option, echo
 
+from tidnorm.cli.folding import MaxScale, Untie, folding_options
 from tidnorm.errors import InputError
 
 
@@ -20,17 +21,11 @@ def distill(
         float, Option(help="The largest relative error, and KL, on held-out text that is not a failure.")
     ] = 0.5,
     fold: Annotated[bool, Option(help="Leave the model unfolded to fine-tune it further.")] = True,
-    max_scale: Annotated[
-        float | None,
-        Option(
-            min=1, help="Limit on rescaling a Post-Norm stream. The default suits fp16 and int8; inf is none."
-        ),
-    ] = None,
-    untie: Annotated[bool, Option("--untie", help="Fold into a copy of a tied output matrix.")] = False,
+    max_scale: MaxScale = None,
+    untie: Untie = False,
 ) -> None:
     """Remove every norm from a pretrained model, using unlabelled text."""
-    folding: dict[str, Any] = {} if max_scale is None else {"max_scale": max_scale}
-    folding |= {"untie": True} if untie else {}
+    folding = folding_options(max_scale, untie)
     if folding and not fold:
         raise InputError("--max-scale and --untie are options of folding. Leave them out with --no-fold.")
     from tidnorm.pretrained.job import CHECKPOINT, distill_to_folder

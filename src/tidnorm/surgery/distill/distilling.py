@@ -17,7 +17,7 @@ from tidnorm.surgery.distill.fidelity import DistillReport, compare, overflows_i
 from tidnorm.surgery.distill.pair import Pair, cast
 from tidnorm.surgery.distill.recipe import Recipe, default_steps, steps_for_data
 from tidnorm.surgery.distill.training import Training
-from tidnorm.surgery.wrappers import unwrap
+from tidnorm.wrappers import unwrap
 
 _REPORT = "_tidnorm_distill_report"
 

@@ -1,5 +1,0 @@
-"""Moved to `tidnorm.wrappers`."""
-
-from tidnorm.wrappers import unwrap
-
-__all__ = ["unwrap"]
