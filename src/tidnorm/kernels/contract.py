@@ -59,6 +59,11 @@ class Moments(NamedTuple):
     var: Tensor
 
 
+def row_stride(x: Tensor, width: int) -> int:
+    """The elements from one row to the next, in either layout that a back end is given."""
+    return width if x.is_contiguous() else x.stride(0)
+
+
 class Backend(Protocol):
     """Four primitives on rows of C channels.
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tidnorm.kernels import cpu_rules
-from tidnorm.kernels.contract import SLOPE, STATS_ROWS, Rule, State
+from tidnorm.kernels.contract import SLOPE, STATS_ROWS, Rule, State, row_stride
 from tidnorm.kernels.cpu_memory import BFLOAT, FLOAT
 from tidnorm.kernels.cpu_rows import (
     BACKWARD_MAP,
@@ -120,9 +120,9 @@ def _run(
         x.numel() // width,
         width,
         x.data_ptr(),
-        width if x.is_contiguous() else x.stride(0),
+        row_stride(x, width),
         0 if dy is None else dy.data_ptr(),
-        width if dy is None or dy.is_contiguous() else dy.stride(0),
+        width if dy is None else row_stride(dy, width),
         0 if mask is None else mask.data_ptr(),
         0 if stats is None else stats.data_ptr(),
         0 if weight is None else weight.data_ptr(),

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tidnorm.kernels import gpu_rows
-from tidnorm.kernels.contract import SLOPE, STATS_ROWS, Rule, State
+from tidnorm.kernels.contract import SLOPE, STATS_ROWS, Rule, State, row_stride
 
 
 class Tiling(NamedTuple):
@@ -80,7 +80,7 @@ plan = cache(_Plan)
 
 def forward_sums(x: Tensor, mask: Tensor | None, counters: Tensor | None) -> Tensor:
     own, rows, width = _layout("forward_sums", x)
-    parts, stride = own.programs_for(rows), _stride(x, width)
+    parts, stride = own.programs_for(rows), row_stride(x, width)
     step = gcd(stride, 16)
     sums = x.new_empty((parts, 3, width), dtype=torch.float32)
     own.launch(parts, (x, mask, counters, sums), (rows, stride // step), width, step, *own.tile)
@@ -98,7 +98,10 @@ def forward_map(
     out: Tensor | None,
 ) -> Tensor:
     own, rows, width = _layout("forward_map", x)
-    capacity, stride = plan("forward_sums", width, x.element_size(), own.device).capacity, _stride(x, width)
+    capacity, stride = (
+        plan("forward_sums", width, x.element_size(), own.device).capacity,
+        row_stride(x, width),
+    )
     step = gcd(stride, 16)
     stats = sums.new_empty((STATS_ROWS, width))
     own.launch(
@@ -112,7 +115,7 @@ def forward_map(
 
 def backward_sums(dy: Tensor, x: Tensor, mask: Tensor | None, stats: Tensor, weight: Tensor | None) -> Tensor:
     own, rows, width = _layout("backward_sums", x)
-    parts, dy_stride, x_stride = own.programs_for(rows), _stride(dy, width), _stride(x, width)
+    parts, dy_stride, x_stride = own.programs_for(rows), row_stride(dy, width), row_stride(x, width)
     step = gcd(dy_stride, x_stride, 16)
     sums = stats.new_empty((parts, 3, width))
     own.launch(
@@ -138,7 +141,7 @@ def backward_map(
 ) -> Tensor:
     own, rows, width = _layout("backward_map", x)
     source = plan("backward_sums", width, x.element_size(), own.device)
-    dy_stride, x_stride = _stride(dy, width), _stride(x, width)
+    dy_stride, x_stride = row_stride(dy, width), row_stride(x, width)
     step = gcd(dy_stride, x_stride, 16)
     # In the weight's dtype, autograd needs no further launch to cast the parameters' gradients.
     grads = (stats if weight is None or out is None else weight).new_empty((SLOPE + 1, width))
@@ -154,10 +157,6 @@ def backward_map(
 def _layout(name: str, x: Tensor) -> tuple[_Plan, int, int]:
     width = x.shape[-1]
     return plan(name, width, x.element_size(), x.get_device()), x.numel() // width, width
-
-
-def _stride(x: Tensor, width: int) -> int:
-    return width if x.is_contiguous() else x.stride(0)
 
 
 def _power_of_two(least: int) -> int:
