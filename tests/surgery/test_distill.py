@@ -3,10 +3,13 @@
 import copy
 import itertools
 import math
+import shutil
 import signal
+from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from support.families import FAMILIES, VOCABULARY
 from torch import nn
 from torch.nn import functional as F
@@ -15,7 +18,7 @@ import tidnorm
 from tidnorm import InputError, TidnormError
 from tidnorm.layers import BatchNorm
 from tidnorm.layers.recognise import find_norms
-from tidnorm.surgery.distill import distilling, training
+from tidnorm.surgery.distill import distilling, refit, training
 from tidnorm.surgery.distill.objective import Objective
 
 LENGTHS = (12, 9, 7, 11, 5, 8, 10, 6)
@@ -143,18 +146,18 @@ def test_a_half_precision_model_keeps_its_dtype():
 
 
 @pytest.mark.parametrize("name", ["gpt2", "torch_post"])
-def test_a_run_resumed_after_ctrl_c_ends_as_one_left_alone(name, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("owner", "piece", "last"), [(refit.Refit, "_fit", 3), (Objective, "forward", 6)])
+def test_a_run_resumed_after_ctrl_c_ends_as_one_left_alone(name, owner, piece, last, tmp_path, monkeypatch):
     teacher, batches, path = teacher_of(name), batches_of(name), tmp_path / "run"
     whole = distill(teacher, batches, steps=16)
-    steps, forward = [], Objective.forward
+    calls, work = itertools.count(1), getattr(owner, piece)
 
-    def interrupted_at_five(self, batch, step):
-        steps.append(step)
-        if step == 5:
+    def interrupted_once(*args):
+        if next(calls) == last:
             signal.raise_signal(signal.SIGINT)
-        return forward(self, batch, step)
+        return work(*args)
 
-    monkeypatch.setattr(Objective, "forward", interrupted_at_five)
+    monkeypatch.setattr(owner, piece, interrupted_once)
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
     try:
         with pytest.raises(KeyboardInterrupt):
@@ -162,7 +165,29 @@ def test_a_run_resumed_after_ctrl_c_ends_as_one_left_alone(name, tmp_path, monke
     finally:
         assert signal.signal(signal.SIGINT, handler) is signal.default_int_handler
     assert_same_state(distill(teacher, batches, steps=16, checkpoint=path), whole)
-    assert steps == list(range(16))
+    assert next(calls) - 1 == (16 if owner is Objective else len(find_norms(teacher)))
+
+
+def test_a_checkpoint_of_version_1_goes_on_from_its_step(tmp_path, monkeypatch):
+    teacher = nn.Sequential(
+        nn.Embedding(20, 8), nn.TransformerEncoderLayer(8, 2, 24, batch_first=True), nn.Linear(8, 3)
+    )
+    for i, parameter in enumerate(teacher.parameters()):
+        parameter.data.view(-1).copy_((torch.arange(parameter.numel()) ** 2 * (i + 3) % 37 - 18) / 64)
+    batches = [(torch.arange(48) * (i + 1) % 19 + i % 2).view(4, 12).roll(i) for i in range(16)]
+    path = shutil.copy(Path(__file__).parent / "saved/v1-distill.safetensors", tmp_path)
+    saved, students, forward = load_file(path), {}, Objective.forward
+
+    def watched(self, batch, step):
+        students[step] = copy.deepcopy(self._pair.student.state_dict())
+        return forward(self, batch, step)
+
+    monkeypatch.setattr(Objective, "forward", watched)
+    distill(teacher, batches, steps=None, checkpoint=path, tolerance=0.5)
+    assert list(students) == list(range(90, 150))
+    assert students[90]["1.linear2.weight"].equal(saved["part.3.weight"])
+    assert students[90]["1.norm2.log_scale"].equal(saved["part.5.log_scale"])
+    assert students[90]["1.self_attn.in_proj_weight"].equal(saved["other.1.self_attn.in_proj_weight"])
 
 
 def test_a_file_that_is_not_this_runs_is_refused_and_kept(tmp_path):
@@ -189,13 +214,12 @@ def test_a_model_far_from_its_teacher_is_not_returned():
 
 
 def test_a_model_that_overflows_on_odd_input_is_not_returned(monkeypatch):
-    def refit_then_spoil_a_rare_token(pair, *args):
-        tokens = refit(pair, *args)
+    def spoil_a_rare_token(pair, *args):
         pair.student.get_input_embeddings().weight[3] = 1e38
-        return tokens
+        return optimizer(pair, *args)
 
-    refit = training.refit
-    monkeypatch.setattr(training, "refit", refit_then_spoil_a_rare_token)
+    optimizer = training.Optimizer
+    monkeypatch.setattr(training, "Optimizer", spoil_a_rare_token)
     with pytest.raises(TidnormError, match=r"NaN or an infinity .*random tokens"):
         distill(teacher_of("bert"), batches_of("bert"))
 

@@ -10,13 +10,19 @@ from torch.nn import functional as F
 
 from tidnorm.layers.recognise import find_norms
 from tidnorm.surgery.distill import sequences
+from tidnorm.surgery.distill.blocks import find_block
+from tidnorm.surgery.distill.calibration import Calibration
+from tidnorm.surgery.distill.distilling import _norms_called
+from tidnorm.surgery.distill.learner import Learner
+from tidnorm.surgery.distill.linear import is_linear, matrix
 from tidnorm.surgery.distill.objective import Objective
 from tidnorm.surgery.distill.odd import OddInputs
-from tidnorm.surgery.distill.optimizer import MatrixStep
+from tidnorm.surgery.distill.optimizer import Optimizer
 from tidnorm.surgery.distill.pair import Pair
 from tidnorm.surgery.distill.recipe import Recipe
-from tidnorm.surgery.distill.refit import refit
+from tidnorm.surgery.distill.refit import Refit
 from tidnorm.surgery.distill.regression import regress
+from tidnorm.surgery.distill.writers import Writers, find_writers, recent_layers
 
 WIDTH = 32
 
@@ -37,18 +43,29 @@ class FeedForward(nn.Module):
         return self.norm(x + self.down(F.gelu(self.up(x))))
 
 
-@torch.no_grad()
-def error_after_refit(model, batches, **recipe):
+def refitted(model, batches, steps=400, **recipe):
     pair = Pair(model, find_norms(model), batches[0])
-    refit(pair, batches[1:], Recipe(**recipe), lambda: None)
-    ours, theirs = pair.result(model).eval()(batches[0]), model(batches[0])
+    list(Refit(pair, batches[1:], Recipe(**recipe), steps).norms(0))
+    return pair.result(model).eval()
+
+
+@torch.no_grad()
+def error_after_refit(model, batches, **options):
+    ours, theirs = refitted(model, batches, **options)(batches[0]), model(batches[0])
     return float((ours - theirs).square().sum() / theirs.square().sum())
 
 
-def test_gates_rebuild_a_norm_that_silences_tokens():
+def test_a_block_learns_a_norm_that_silences_tokens():
     torch.manual_seed(0)
-    model, batches = FeedForward(threshold=0, massive=12), list(torch.randn(9, 1024, WIDTH))
-    assert error_after_refit(model, batches) < 0.5 * error_after_refit(model, batches, gate_spread=1e9)
+    model, batches = FeedForward(threshold=0, massive=12), list(torch.randn(24, 1024, WIDTH))
+    assert error_after_refit(model, batches) < 0.5 * error_after_refit(model, batches, block_rate=0)
+
+
+def test_training_that_harms_a_block_is_undone():
+    torch.manual_seed(0)
+    model, batches = FeedForward(threshold=0, massive=12), list(torch.randn(4, 1024, WIDTH))
+    harmed, untrained = (refitted(model, batches, block_rate=rate).state_dict() for rate in (50, 0))
+    torch.testing.assert_close(harmed, untrained, rtol=0, atol=0)
 
 
 def test_the_refit_removes_a_massive_activation():
@@ -56,8 +73,8 @@ def test_the_refit_removes_a_massive_activation():
     model, batches = FeedForward(threshold=5, massive=100), torch.randn(9, 1024, WIDTH)
     model.norm.weight.data[0] = 1
     batches[:, ::64] = 10 * torch.eye(WIDTH)[1]
-    assert error_after_refit(model, list(batches)) < 0.1
-    assert error_after_refit(model, list(batches), ridge=1e9) > 0.5
+    assert error_after_refit(model, list(batches), block_rate=0) < 0.1
+    assert error_after_refit(model, list(batches), block_rate=0, ridge=1e9) > 0.5
 
 
 class Decoder(nn.Module):
@@ -75,21 +92,58 @@ class Decoder(nn.Module):
         return self.last(x + self.down(F.gelu(self.up(self.first(x)))))
 
 
-def test_first_tokens_stay_alike(monkeypatch):
+def test_first_tokens_stay_alike():
     @torch.no_grad()
-    def variance_of_first_tokens():
-        pair = Pair(model, find_norms(model), batches[0])
-        refit(pair, batches[1:], Recipe(), lambda: None)
-        return pair.result(model).eval()(batches[0])[:, 0].var(0).median()
+    def variance_of_first_tokens(**recipe):
+        return refitted(model, batches, **recipe)(batches[0])[:, 0].var(0).median()
 
     torch.manual_seed(0)
-    model, batches = Decoder(), torch.randn(9, 64, 16, WIDTH)
+    model, batches = Decoder(), torch.randn(33, 128, 6, WIDTH)
     batches -= batches.mean(-1, keepdim=True)
     batches[..., 1] = 0
     batches[:, :, 0, 1] = 5
-    assert variance_of_first_tokens() < 0.03
-    monkeypatch.setattr("tidnorm.surgery.distill.refit.find_sinks", lambda *_: None)
-    assert variance_of_first_tokens() > 0.3
+    assert variance_of_first_tokens() < 0.1
+    assert variance_of_first_tokens(block_rate=0) > 0.3
+
+
+@pytest.mark.parametrize("name", ["bert", "gpt2", "llama", "gemma", "t5", "vit", "torch_post", "torch_pre"])
+@torch.no_grad()
+def test_every_feed_forward_block_is_found_and_no_attention_passes_for_one(name):
+    model, batch = FAMILIES[name].build().eval(), FAMILIES[name].batch()
+    with _norms_called():
+        pair = Pair(model, find_norms(model), batch)
+        found = [find_writers(pair, *entry, batch) for entry in recent_layers(pair, batch).items()]
+    widths = {module: matrix(module).shape for module in pair.untied.values() if is_linear(module)}
+    narrowing = [layer for layer, (outputs, inputs) in widths.items() if outputs == 16 and inputs > 16]
+    ends = [writers.linear for writers in found if writers.block is not None]
+    # The last block of torch's Pre-Norm encoder has no norm after it.
+    assert ends and ends == narrowing[: len(ends)] and len(ends) >= len(narrowing) - (name == "torch_pre")
+
+
+@pytest.mark.parametrize(("activation", "known"), [(F.silu, True), (torch.sin, False)])
+@pytest.mark.parametrize("gate", [0, 1])
+def test_a_gated_block_with_one_widening_layer(gate, activation, known):
+    torch.manual_seed(0)
+    up, down, x = nn.Linear(8, 48), nn.Linear(24, 8), 3 * torch.randn(50, 8)
+    halves = up(x).chunk(2, -1)
+    neurons = activation(halves[gate]) * halves[1 - gate]
+    block = find_block([up, down], {up: x, down: neurons})
+    assert block.neurons(x).equal(neurons) if known else block is None
+
+
+@pytest.mark.parametrize("name", ["bert", "gpt2"])
+@torch.no_grad()
+def test_a_restart_hides_earlier_errors_from_later_norms(name):
+    model, batch = FAMILIES[name].build().eval(), FAMILIES[name].batch()
+    pair = Pair(model, find_norms(model), batch)
+    first, second, third, fourth, *_ = recent_layers(pair, batch)
+    calibration = Calibration(pair, [batch], 1)
+    calibration.restart_from(third)
+    before = [calibration.rows(norm, Writers()).x for norm in (third, fourth)]
+    pair.stand_ins[first].shift += 1
+    pair.stand_ins[second].shift += 1
+    after = [calibration.rows(norm, Writers()).x for norm in (third, fourth)]
+    assert not after[0].allclose(before[0]) and after[1].equal(before[1])
 
 
 def test_the_refit_scales_words_that_it_never_saw():
@@ -114,27 +168,47 @@ def test_regression_recovers_a_planted_map(seed):
     )
 
 
+@pytest.mark.parametrize("inputs", [10, 1026])
 @pytest.mark.parametrize("transposed", [False, True])
-def test_a_matrix_step_is_the_whitened_gradient(transposed):
+def test_a_learner_steps_along_the_whitened_gradient(transposed, inputs):
     from transformers.pytorch_utils import Conv1D
 
     torch.manual_seed(0)
-    layer, recipe = Conv1D(6, 10) if transposed else nn.Linear(10, 6), Recipe()
-    state, before = MatrixStep(layer, recipe, torch.float32), layer.weight.detach().clone()
-    x, dy = torch.randn(50, 10) * torch.arange(1, 11), torch.randn(50, 6) * torch.arange(1, 7)
-    state.observing = True
-    layer(x).backward(dy)
-    with torch.no_grad():
-        state.inputs.invert()
-        state.step(0.1)
+    layer = Conv1D(6, inputs) if transposed else nn.Linear(inputs, 6)
+    learner, before = Learner(layer, 0.15, torch.float32), matrix(layer).double()
+    x = (torch.randn(5, 10, inputs) * torch.linspace(1, 10, inputs)).requires_grad_()
+    dy = torch.randn(5, 10, 6) * torch.arange(1, 7)
+    plain = layer(x)
+    with learner.in_place():
+        y = layer(x)
+    y.backward(dy)
+    learner.step(0.1)
+    torch.testing.assert_close((y, x.grad), (plain, dy @ before.float()))
 
-    def damped(rows, damping):
-        moment = (rows.T @ rows).double()
-        return (moment / moment.diagonal().mean() + damping * torch.eye(len(moment))).inverse()
+    x, dy = x.detach().flatten(0, 1).double(), dy.flatten(0, 1).double()
+    moment = torch.block_diag(*(part.T @ part for part in x.chunk(1 if inputs == 10 else 2, 1)))
+    damped = moment / moment.diagonal().mean() + 0.15 * torch.eye(inputs)
+    squares = dy.square().sum(0)
+    direction = (dy / (squares + 0.1 * squares.median()).sqrt()).T @ x @ damped.inverse()
+    expected = -0.1 * before.norm() * direction / direction.norm()
+    torch.testing.assert_close(matrix(layer) - before, expected, rtol=0, atol=1e-2 * float(expected.std()))
 
-    direction = (dy.T @ x).double() @ damped(x, recipe.damping)
-    expected = (-0.1 * before.norm() * direction / direction.norm()).float()
-    torch.testing.assert_close(layer.weight - before, expected.T if transposed else expected)
+
+def test_a_linear_layer_with_its_own_forward_keeps_it_and_is_trained():
+    class Doubling(nn.Linear):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    torch.manual_seed(0)
+    layers = Doubling(8, 8), nn.LayerNorm(8), nn.Linear(8, 8), nn.ReLU(inplace=True), nn.Linear(8, 2)
+    model, batch = nn.Sequential(*layers), torch.randn(4, 16, 8)
+    pair = Pair(model, find_norms(model), batch)
+    optimizer, plain = Optimizer(pair, Recipe(), 10), pair.student(batch)
+    with optimizer.learning():
+        torch.testing.assert_close(pair.student(batch), plain)
+        Objective(pair, Recipe())(batch, 0)[0].backward()
+    optimizer.step(0)
+    assert not any(pair.student[index].weight.equal(model[index].weight) for index in (0, 2))
 
 
 def test_the_sampled_kl_is_near_the_full_one():

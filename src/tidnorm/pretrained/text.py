@@ -97,7 +97,7 @@ def _cut(pretrained: Pretrained, passage: list[str], rng: random.Random) -> Iter
     tokenizer, longest = pretrained.tokenizer, min(pretrained.max_length, LONGEST)
     running = rng.random() < _RUNNING_TEXT[pretrained.is_causal]
     texts = [rng.choice(_LINE_BREAKS).join(passage)] if running else passage
-    length = min(longest, 2 ** rng.choice([5, 6, 7, 7, 8, 8, 9, 10])) if running else longest
+    length = min(longest, 2 ** rng.choice([5, 6, 7, 7, 8, 9, 10, 10])) if running else longest
     prefix, suffix = _frame(tokenizer)
     room = max(1, length - len(prefix) - len(suffix))
     for ids in tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]:

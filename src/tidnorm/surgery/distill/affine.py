@@ -43,6 +43,11 @@ class StandIn(Norm):
             self.observer(x, y, mask)
         return y
 
+    @property
+    def standard_weights(self) -> Tensor:
+        """`error_weights`, for errors before the teacher's weight."""
+        return self.error_weights * self.teacher_gain.square()
+
     def standardised(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """What the teacher's norm makes of `x` before its weight and bias, and what it divides by."""
         x = x.float()

@@ -1,7 +1,9 @@
-"""A few batches, what the teacher's norms make of them, and the student's activations beside that."""
+"""Some batches, what the teacher's norms make of them, and the student's activations beside that."""
 
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Iterable
 from contextlib import ExitStack
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -9,10 +11,14 @@ from torch import Tensor, nn
 
 from tidnorm.batches import Batch
 from tidnorm.errors import InputError
+from tidnorm.surgery.distill.affine import StandIn
 from tidnorm.surgery.distill.pair import Pair, real_rows
+from tidnorm.surgery.distill.writers import Writers
 from tidnorm.surgery.routing.trials import unwatched
 
-_MOST_BATCHES = 256
+_MOST_BATCHES = 512
+_TOKENS_FOR_A_LAYER = 18_000  # A regression needs fewer than the training of a block.
+_SINK = 4  # A token's deviation, in times the median token's.
 
 
 class Rows(NamedTuple):
@@ -21,21 +27,27 @@ class Rows(NamedTuple):
     Attributes:
         x: The student's input to the norm.
         target: The teacher's input, standardised.
-        deviation: What the teacher divided by.
-        inputs: The student's input to each of the layers asked for.
+        written: The output of the linear layer that writes to `x`, or zeros.
+        inputs: The student's input to each of the writers' `readers`.
     """
 
     x: Tensor
     target: Tensor
-    deviation: Tensor
+    written: Tensor
     inputs: list[Tensor]
+
+
+class _Target(NamedTuple):
+    standardised: Tensor
+    deviation: Tensor
 
 
 class Calibration:
     def __init__(self, pair: Pair, batches: Iterable[Batch], tokens: int) -> None:
-        self.pair, self.tokens = pair, 0
+        self._pair, self.tokens = pair, 0
         self.batches: list[Batch] = []
-        self._targets: list[dict[str, tuple[Tensor, Tensor]]] = []
+        self._targets: list[dict[str, _Target]] = []
+        self._sink_deviations: dict[str, Tensor] = {}
         dtype = torch.float16 if pair.bf16 else torch.float32  # Standardised values fit either.
         for batch in batches:
             trace = pair.teach(batch)
@@ -47,33 +59,62 @@ class Calibration:
             targets = {}
             for name, x, _, _ in reversed(trace.norms):  # A norm's first call stands for all.
                 target, deviation = pair.stand_ins[name].standardised(x)
-                targets[name] = target.to(dtype), deviation
+                targets[name] = _Target(target.to(dtype), deviation)
             self.batches.append(batch)
             self._targets.append(targets)
             self.tokens += trace.tokens
             if self.tokens >= tokens or len(self.batches) == _MOST_BATCHES:
                 break
 
-    def rows(self, name: str, layers: Sequence[nn.Module]) -> Rows:
+    def restart_from(self, name: str) -> None:
+        """For the rows of later norms, the student goes on from the teacher's values at this one.
+
+        A fit that chased the errors of all before it would mostly learn noise. Attention sinks, such as a
+        decoder's first token, keep their errors, since it takes several blocks to make them all alike.
+        """
+        deviations = [targets[name].deviation.flatten() for targets in self._targets if name in targets]
+        self._sink_deviations[name] = _SINK * torch.cat(deviations).median()
+
+    def rows(self, name: str, writers: Writers) -> Rows:
         """Run the student as it now is, up to the norm."""
-        latest: dict[nn.Module, Tensor] = {}
+        inputs: dict[nn.Module, Tensor] = {}
+        outputs: dict[nn.Module, Tensor] = {}
 
-        def keep(layer: nn.Module, args: tuple[Tensor]) -> None:
+        def keep(layer: nn.Module, args: tuple[Tensor], output: Tensor) -> None:
             if not unwatched.get():  # Else the search for a mask is trying other inputs.
-                latest[layer] = args[0]
+                inputs[layer] = args[0]
+                if layer is writers.linear:
+                    outputs[layer] = output.clone()  # The model may add to it in place.
 
+        used = [pair for pair in zip(self.batches, self._targets, strict=True) if name in pair[1]]
+        if writers.linear is not None and writers.block is None:
+            used = used[: math.ceil(len(used) * _TOKENS_FOR_A_LAYER / self.tokens)]
         parts = []
-        with ExitStack() as hooks:
-            for layer in layers:
-                hooks.enter_context(layer.register_forward_pre_hook(keep))
-            for batch, targets in zip(self.batches, self._targets, strict=True):
-                if name in targets:
-                    _, x, _, mask = self.pair.study(batch, until=name).norms[-1]
-                    inputs = [_beside(x, layer, latest[layer]) for layer in layers]
-                    parts.append([real_rows(tensor, mask) for tensor in (x, *targets[name], *inputs)])
-        columns = (torch.cat(column) for column in zip(*parts, strict=True))
-        x, target, deviation, *inputs = (t.float() if t.is_floating_point() else t for t in columns)
-        return Rows(x, target, deviation[:, 0], inputs)
+        for batch, targets in used:
+            with ExitStack() as hooks:
+                for layer in {*writers.readers, *([] if writers.linear is None else [writers.linear])}:
+                    hooks.enter_context(layer.register_forward_hook(keep))
+                for earlier in self._sink_deviations.keys() & targets.keys() - {name}:
+                    restart = partial(_restart, [targets[earlier]], self._sink_deviations[earlier])
+                    hooks.enter_context(self._pair.stand_ins[earlier].register_forward_pre_hook(restart))
+                _, x, _, mask = self._pair.study(batch, until=name).norms[-1]
+            written = (
+                torch.zeros_like(x) if writers.linear is None else outputs[writers.linear].reshape(x.shape)
+            )
+            read = [_beside(x, layer, inputs[layer]) for layer in writers.readers]
+            parts.append(
+                [real_rows(tensor, mask) for tensor in (x, targets[name].standardised, written, *read)]
+            )
+        x, target, written, *read = (torch.cat(column) for column in zip(*parts, strict=True))
+        return Rows(x.float(), target.float(), written, read)
+
+
+def _restart(pending: list[_Target], sink_deviation: Tensor, stand_in: StandIn, args: tuple[Tensor]) -> None:
+    """In place, because a Pre-Norm model goes on with the norm's input."""
+    if pending and not unwatched.get():
+        (x,), (target, deviation) = args, pending.pop()
+        ideal = (target - stand_in.shift) / stand_in.log_scale.exp()
+        x.copy_(torch.where(deviation > sink_deviation, x, ideal))
 
 
 def _beside(x: Tensor, layer: nn.Module, inputs: Tensor) -> Tensor:

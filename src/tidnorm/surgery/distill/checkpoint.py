@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from tidnorm.errors import InputError, TidnormError
 from tidnorm.files import atomic_path
 
-_VERSION = "1"
+_VERSION = "2"
 _SAMPLES = 64
 
 
@@ -31,7 +31,10 @@ class Checkpoint:
             self._check()
 
     def load(self) -> dict[str, Tensor] | None:
-        return load_file(self.path) if self.path.exists() else None
+        if not self.path.exists():
+            return None
+        state = load_file(self.path)
+        return _from_version_1(state) if self._metadata()["tidnorm_distill"] == "1" else state
 
     def save(self, state: dict[str, Tensor]) -> None:
         with atomic_path(self.path) as draft:
@@ -40,15 +43,18 @@ class Checkpoint:
             except SafetensorError as error:
                 raise TidnormError(f"Cannot write {self.path}: {error}.") from error
 
-    def _check(self) -> None:
+    def _metadata(self) -> dict[str, str]:
         try:
             with safe_open(self.path, "pt") as file:
-                found = file.metadata() or {}
+                return file.metadata() or {}
         except (SafetensorError, OSError):
-            found = {}
+            return {}
+
+    def _check(self) -> None:
+        found = self._metadata()
         if "tidnorm_distill" not in found:
             problem = "is not a whole checkpoint of distill"
-        elif found["tidnorm_distill"] != _VERSION:
+        elif found["tidnorm_distill"] not in ("1", _VERSION):
             problem = "was written by a newer tidnorm"
         elif found["teacher"] != self._identity["teacher"]:
             problem = "belongs to another model"
@@ -59,6 +65,13 @@ class Checkpoint:
         else:
             return
         raise InputError(f"{self.path} {problem}. Choose another path, or delete it to start again.")
+
+
+def _from_version_1(state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """It was written only after the whole refit. Its optimiser is not today's, so a new one takes over."""
+    kept = {key: tensor for key, tensor in state.items() if not key.startswith("adam.")}
+    norms = sum(key.endswith(".log_scale") for key in state)
+    return kept | {"progress": torch.tensor([*state["progress"].tolist(), norms])}
 
 
 def _fingerprint(model: nn.Module) -> str:

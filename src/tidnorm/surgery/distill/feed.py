@@ -20,7 +20,8 @@ _MAX_BYTES = 2**32
 _SIGNATURE = 256
 _HELD_OUT_SHARE = 0.1
 _HELD_OUT_TOKENS = 6000
-_SMALL_BATCH_TOKENS = 256  # For calibration and checks, which gain from many lengths.
+_CHECK_BATCH_TOKENS, _CALIBRATION_BATCH_TOKENS = 256, 384  # Both gain from many lengths.
+_OPENINGS_PER_TOKEN = 0.2
 
 
 class Feed:
@@ -39,7 +40,7 @@ class Feed:
         self.signature = [key.hex() for key in sorted([*self._sequences, *self._whole])[:_SIGNATURE]]
         held_sequences = _hold_out(self._sequences, _HELD_OUT_TOKENS, lambda row: len(row["input_ids"]))
         held_whole = _hold_out(self._whole, 8, lambda _: 1)
-        self.held_out = self._arrange(held_sequences, held_whole, _SMALL_BATCH_TOKENS, 0)
+        self.held_out = self._arrange(held_sequences, held_whole, _CHECK_BATCH_TOKENS, 0)
         if not self.held_out:
             raise InputError(
                 "distill needs at least two different batches or sequences, so that one can be held out. "
@@ -54,11 +55,15 @@ class Feed:
         return tokens / self._recipe.step_tokens + len(self._whole)
 
     def calibration(self) -> Iterator[Batch]:
-        batches = self._mixed(self._epoch(-1, _SMALL_BATCH_TOKENS), _SMALL_BATCH_TOKENS, -1)
-        yield next(batches)  # The refit studies the model on the first one.
-        if self.odd is not None:
-            yield from self.odd.openings(random.Random("openings"))
-        yield from batches
+        tokens, owed = _CALIBRATION_BATCH_TOKENS, 0.0
+        openings = self.odd.openings(tokens, random.Random("openings")) if self.odd else iter(())
+        for batch in self._mixed(self._epoch(-1, tokens), tokens, -1):
+            yield batch
+            if isinstance(batch, Mapping) and "input_ids" in batch:
+                owed += _OPENINGS_PER_TOKEN * batch["input_ids"].numel()
+            while owed >= tokens:
+                owed -= tokens
+                yield from islice(openings, 1)
 
     def training(self, start: int) -> Iterator[Batch]:
         """The batches of every step from `start` on."""

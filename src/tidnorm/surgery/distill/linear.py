@@ -6,12 +6,18 @@ from torch import Tensor, nn
 
 
 def is_linear(module: nn.Module) -> bool:
-    return isinstance(module, nn.Linear) or _is_transposed(module)
+    return isinstance(module, nn.Linear) or is_transposed(module)
+
+
+def is_plain(module: nn.Module) -> bool:
+    """Whether a call of this linear layer is the product and the bias, and nothing else."""
+    own_forward = "forward" in vars(module)
+    return not own_forward and (type(module).forward is nn.Linear.forward or is_transposed(module))
 
 
 def as_matrix(module: nn.Module, tensor: Tensor) -> Tensor:
     """A view of the module's weight or its gradient, shaped (outputs, inputs)."""
-    return tensor.T if _is_transposed(module) else tensor
+    return tensor.T if is_transposed(module) else tensor
 
 
 def matrix(module: nn.Module) -> Tensor:
@@ -30,5 +36,5 @@ def untied_modules(model: nn.Module) -> dict[str, nn.Module]:
     }
 
 
-def _is_transposed(module: nn.Module) -> bool:
+def is_transposed(module: nn.Module) -> bool:
     return type(module).__name__ == "Conv1D" and hasattr(module, "nf")  # GPT-2's linear layer.

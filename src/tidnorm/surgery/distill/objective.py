@@ -29,7 +29,7 @@ class Objective(nn.Module):
         super().__init__()
         self._pair, self._recipe = pair, recipe
         if pair.head is not None and pair.has_vocabulary:
-            self._words = matrix(pair.head).to(torch.bfloat16 if pair.bf16 else torch.float32)
+            self._words = matrix(pair.head).to(pair.dtype)
         self.register_buffer("sizes", torch.zeros(3, device=pair.device))
 
     def forward(self, batch: Batch, step: int) -> tuple[Tensor, int]:

@@ -1,7 +1,8 @@
 """Inputs unlike the user's, made from theirs. Without norms, only training keeps activations in range."""
 
 import random
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -33,7 +34,9 @@ class OddInputs:
 
     def batch(self, kind: str, lengths: Sequence[int], rng: random.Random) -> dict[str, Tensor]:
         frame = len(self._prefix) + len(self._suffix)
-        bodies = [self.kinds[kind](max(1, min(length, self.longest) - frame), rng) for length in lengths]
+        return self._framed([self.kinds[kind](max(1, min(n, self.longest) - frame), rng) for n in lengths])
+
+    def _framed(self, bodies: list[list[int]]) -> dict[str, Tensor]:
         rows = [{"input_ids": torch.tensor(self._prefix + body + self._suffix)} for body in bodies]
         batch = pad(rows, self._filler)
         if self._start is not None:
@@ -52,9 +55,15 @@ class OddInputs:
             length = min(rng.choice([16, 32, 64, 128]), self.longest)
         return self.batch(kind, [length] * max(1, tokens // length), rng)
 
-    def openings(self, rng: random.Random) -> list[dict[str, Tensor]]:
-        """Many first tokens, where sequences have no fixed one. Models treat that position specially."""
-        return [] if self._prefix else [self.batch("very short", [1] * 512, rng) for _ in range(4)]
+    def openings(self, count: int, rng: random.Random) -> Iterator[dict[str, Tensor]]:
+        """Endless batches of first tokens, if sequences have no fixed one. Models treat it specially."""
+        counts = Counter(token for body in self._bodies for token in body)
+        tokens, weights = list(counts), [seen**0.6 for seen in counts.values()]
+        while not self._prefix:
+            unseen = [self._random(1, rng) for _ in range(count // 8)]
+            yield self._framed(
+                unseen + [[token] for token in rng.choices(tokens, weights, k=count - len(unseen))]
+            )
 
     def checks(self) -> dict[str, list[dict[str, Tensor]]]:
         """A fixed set of batches of each kind, up to the full length."""

@@ -1,141 +1,92 @@
-"""Momentum on whitened gradients for the linear layers, and Adam for the rest.
+"""The steps of the whole student: a learner for each linear layer, and Adam for the rest."""
 
-A Transformer's activations have a few directions far stronger than the others, and per-weight methods spend
-their steps on those. Here each gradient is multiplied by the inverse covariance of the layer's inputs, in
-blocks, which makes a step head for the least-squares solution at the cost of one matrix product.
-"""
-
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from tidnorm.surgery.distill.linear import as_matrix, is_linear, matrix
+from tidnorm.surgery.distill.learner import Learner
+from tidnorm.surgery.distill.linear import is_linear, is_plain
 from tidnorm.surgery.distill.pair import Pair
 from tidnorm.surgery.distill.recipe import Recipe
 
-_WIDEST_BLOCK = 1024
-_OBSERVE_EVERY, _INVERT_EVERY = 10, 80
-_FIRST_OBSERVATIONS = 4
-
-
-class Covariance(nn.Module):
-    """A running, block-diagonal second moment, scaled to a mean eigenvalue of one, and its damped inverse."""
-
-    moment: Tensor
-    inverse: Tensor
-    count: Tensor
-
-    def __init__(self, width: int, damping: float, dtype: torch.dtype, device: torch.device) -> None:
-        super().__init__()
-        block = max(size for size in range(1, _WIDEST_BLOCK + 1) if width % size == 0)
-        identity = torch.eye(block, device=device).repeat(width // block, 1, 1)
-        self._damping = damping
-        self.register_buffer("moment", identity)
-        self.register_buffer("inverse", identity.to(dtype, copy=True))
-        self.register_buffer("count", torch.zeros((), device=device))
-
-    def observe(self, x: Tensor) -> None:
-        blocks = x.detach().to(self.inverse.dtype).reshape(-1, *self.moment.shape[:2]).transpose(0, 1)
-        moment = (blocks.mT @ blocks).float()
-        size = moment.diagonal(dim1=1, dim2=2).mean()
-        if size.isfinite() and size > 0:
-            self.count += 1
-            self.moment.lerp_(moment / size, (1 / self.count).clamp(min=0.1))
-
-    def invert(self) -> None:
-        damping, failed = self._damping, True
-        while failed:  # Rounding to bf16 can leave the moment slightly indefinite.
-            damped = self.moment.clone()
-            damped.diagonal(dim1=1, dim2=2).add_(damping)
-            factor, info = torch.linalg.cholesky_ex(damped)
-            damping, failed = 2 * damping, bool(info.any())
-        self.inverse.copy_(torch.cholesky_inverse(factor))
-
-
-class MatrixStep(nn.Module):
-    """The optimiser's state for one linear layer."""
-
-    momentum: Tensor
-    size: Tensor
-
-    def __init__(self, layer: Any, recipe: Recipe, dtype: torch.dtype) -> None:
-        super().__init__()
-        self._layer = [layer]  # In a list, so that it stays out of this module's state.
-        self._decay = recipe.momentum
-        self.observing = False
-        self.inputs = Covariance(matrix(layer).shape[1], recipe.damping, dtype, layer.weight.device)
-        self.register_buffer("momentum", torch.zeros_like(layer.weight))
-        self.register_buffer("size", layer.weight.detach().norm())
-        layer.weight.requires_grad_(True)
-        layer.register_forward_hook(self._observe)
-
-    def _observe(self, _: nn.Module, args: tuple[Tensor], output: Tensor) -> None:
-        if self.observing and output.requires_grad:
-            self.inputs.observe(args[0])
-
-    def step(self, rate: float) -> None:
-        layer = self._layer[0]
-        gradient, layer.weight.grad = layer.weight.grad, None
-        if gradient is None or not 0 < (size := _norm(gradient)) < float("inf"):
-            return
-        # Every batch pulls equally hard, so one that blows up does no harm.
-        self.momentum.lerp_(gradient.mul_(1 / size), 1 - self._decay)
-        inverse = self.inputs.inverse
-        blocks = (-1, *inverse.shape[:2])
-        update = as_matrix(layer, self.momentum.to(inverse.dtype)).view(blocks).transpose(0, 1)
-        # The inverse is symmetric, so either side will do. This one writes the weight's own layout.
-        stored_as_matrix = as_matrix(layer, gradient) is gradient
-        update = update @ inverse if stored_as_matrix else (inverse @ update.mT).mT
-        as_matrix(layer, gradient).view(blocks).copy_(update.transpose(0, 1))
-        layer.weight.add_(gradient, alpha=-rate * float(self.size) / max(_norm(gradient), 1e-30))
+_LARGEST_TABLE = 4100
+_WIDEST_RATIO = 6.0  # Between a layer's rate and the common one.
 
 
 class Optimizer(nn.Module):
-    """Embeddings, the head and the linear layers' biases stay as the refit left them."""
+    """A large vocabulary, the head and the linear layers' biases stay as the refit left them."""
+
+    log_sensitivities: Tensor
 
     def __init__(self, pair: Pair, recipe: Recipe, steps: int) -> None:
         super().__init__()
         self._recipe, self._steps = recipe, steps
-        dtype = torch.bfloat16 if pair.bf16 else torch.float32
-        layers = [layer for layer in pair.untied.values() if is_linear(layer)]
-        self.matrices: Any = nn.ModuleList(MatrixStep(layer, recipe, dtype) for layer in layers)
+        others = other_matrices(pair)
+        taken = set(map(id, others.values()))
+        layers = [m for m in pair.untied.values() if is_linear(m) and id(m.weight) not in taken]
+        self.learners: Any = nn.ModuleList(Learner(layer, recipe.damping, pair.dtype) for layer in layers)
+        self.register_buffer("log_sensitivities", torch.zeros(len(layers)))
         vectors = [p for stand_in in pair.stand_ins.values() for p in stand_in.parameters()]
         groups = [{"params": vectors, "peak": recipe.affine_rate}]
-        for module in pair.student.modules():
-            # Torch's attention reads its matrices without calling a layer.
-            for p in module.parameters() if isinstance(module, nn.MultiheadAttention) else ():
-                if p.ndim == 2:
-                    groups.append(
-                        {
-                            "params": [p.requires_grad_(True)],
-                            "peak": 2 * recipe.rate * float(p.detach().std()),
-                        }
-                    )
+        for name, parameter in others.items():
+            size = float(pair.teacher.get_parameter(name).float().std(correction=0))
+            groups.append({"params": [parameter.requires_grad_()], "peak": 2 * recipe.rate * size})
         self.adam = torch.optim.Adam(groups, betas=(0.9, 0.98))
 
-    def prepare(self, step: int) -> None:
-        """Call before the step's forward pass."""
-        for state in self.matrices:
-            state.observing = step < _FIRST_OBSERVATIONS or step % _OBSERVE_EVERY == 0
+    @contextmanager
+    def learning(self) -> Iterator[None]:
+        """Run the student's forward passes in here."""
+        with ExitStack() as stack:
+            for learner in self.learners:
+                stack.enter_context(learner.in_place())
+            yield
 
     @torch.no_grad()
     def step(self, step: int) -> None:
-        warmup = self._recipe.warmup * self._steps
-        share = min((step + 1) / warmup, (self._steps - step) / (self._steps - warmup), 1.0)
-        share *= min(1.0, self._recipe.steps_at_full_rate / self._steps) ** (1 / 3)
-        for state in self.matrices:
-            if step in (0, _INVERT_EVERY // 4) or (step + 1) % _INVERT_EVERY == _FIRST_OBSERVATIONS:
-                state.inputs.invert()
-            state.step(share * self._recipe.rate)
-        for group in self.adam.param_groups:
-            group["lr"] = share * group["peak"]
-        parameters = [p for group in self.adam.param_groups for p in group["params"]]
-        if nn.utils.clip_grad_norm_(parameters, 1.0).isfinite():
-            self.adam.step()
-        self.adam.zero_grad()
+        recipe = self._recipe
+        share = recipe.schedule(step, self._steps) * min(1.0, recipe.steps_at_full_rate / self._steps) ** (
+            1 / 3
+        )
+        for learner, ratio in zip(self.learners, self._ratios(), strict=True):
+            learner.step(share * ratio * recipe.rate)
+        step_adam(self.adam, share)
+
+    def _ratios(self) -> list[float]:
+        """A layer that the loss is sensitive to takes smaller steps, or its noise would swamp the rest."""
+        logs = torch.tensor([float(learner.sensitivity) for learner in self.learners]).log()
+        if (known := logs.isfinite()).any():
+            relative = torch.where(known, logs - logs[known].mean(), self.log_sensitivities)
+            self.log_sensitivities.lerp_(relative, 0.3 if self.log_sensitivities.any() else 1.0)
+            for learner in self.learners:
+                learner.sensitivity.zero_()
+        ratios = (-self._recipe.caution * self.log_sensitivities).exp()
+        return ratios.clamp(1 / _WIDEST_RATIO, _WIDEST_RATIO).tolist()
 
 
-def _norm(tensor: Tensor) -> float:
-    flat = tensor.reshape(-1)
-    return float(flat @ flat) ** 0.5
+def other_matrices(pair: Pair) -> dict[str, nn.Parameter]:
+    """Those that no learner can take, and small tables such as that of positions."""
+    # Torch's attention reads its matrices without calling a layer.
+    attention = (m for m in pair.student.modules() if isinstance(m, nn.MultiheadAttention))
+    found = [p for module in attention for p in module.parameters() if p.ndim == 2]
+    layers: list[Any] = [
+        m for m in pair.untied.values() if _is_small_table(m) or (is_linear(m) and not is_plain(m))
+    ]
+    chosen = set(map(id, (*found, *(layer.weight for layer in layers))))
+    return {name: p for name, p in pair.student.named_parameters() if id(p) in chosen}
+
+
+def _is_small_table(module: nn.Module) -> bool:
+    return type(module) is nn.Embedding and not module.sparse and module.num_embeddings <= _LARGEST_TABLE
+
+
+def step_adam(adam: torch.optim.Adam, share: float) -> None:
+    """A clipped step at a share of each group's peak rate, unless a gradient is not finite."""
+    for group in adam.param_groups:
+        group["lr"] = share * group["peak"]
+    parameters = [p for group in adam.param_groups for p in group["params"]]
+    if nn.utils.clip_grad_norm_(parameters, 1.0).isfinite():
+        adam.step()
+    adam.zero_grad()

@@ -75,6 +75,7 @@ class Pair:
         self.bf16 = (
             _has_fast_bf16(self.device) and max(n.width for n in norms.values()) >= _NARROWEST_FOR_BF16
         )
+        self.dtype = torch.bfloat16 if self.bf16 else torch.float32
         self.head_name, named_logits = self._inspect_output(example)
         self.head = self.teacher.get_submodule(self.head_name) if self.head_name else None
         self.has_vocabulary = self.head is not None and len(matrix(self.head)) >= _SMALLEST_VOCABULARY

@@ -18,9 +18,10 @@ class Recipe:
     step_tokens: int = 1024
     odd_every: int = 12  # One odd batch follows this many of the user's.
 
-    calibration_tokens: int = 14_000
-    ridge: float = 1.5  # Relative to the median variance of a layer's inputs.
-    gate_spread: float = 0.4  # Gates are tried where the norm's gain varies more, from decile to decile.
+    most_calibration_tokens: int = 64_000
+    ridge: float = 3.0  # Relative to the median variance of a layer's inputs.
+    block_rate: float = 1.8e-2
+    block_damping: float = 0.5
 
     hidden_weight: float = 0.5
     hidden_weight_if_pooled: float = 1.5  # A head that reads one row an example teaches little by itself.
@@ -30,9 +31,20 @@ class Recipe:
     rate: float = 1.5e-3  # The largest step of a matrix, relative to its norm.
     affine_rate: float = 5e-4
     steps_at_full_rate: int = 160  # Noise limits a longer run, so its rates are lower.
-    momentum: float = 0.9
+    caution: float = 0.7  # A layer's rate falls as this power of the loss's sensitivity to it.
     warmup: float = 0.05
     damping: float = 0.15  # Relative to the mean eigenvalue of a layer's input covariance.
+
+    def calibration_tokens(self, steps: int) -> int:
+        return min(8000 + 100 * steps, self.most_calibration_tokens)
+
+    def block_steps(self, steps: int) -> int:
+        return steps // 2
+
+    def schedule(self, step: int, steps: int) -> float:
+        """The share of its peak that a rate has at this step."""
+        warmup = self.warmup * steps
+        return min((step + 1) / warmup, (steps - step) / (steps - warmup), 1.0)
 
 
 def default_steps(model: nn.Module) -> int:

@@ -7,13 +7,11 @@ from torch import Tensor
 
 
 class Fit(NamedTuple):
-    """`scale * (x + features @ update.T + offset)` is near the target, with weighted squared `error`."""
+    """`scale * (x + features @ update.T + offset)` is near the target."""
 
     scale: Tensor
     update: Tensor
     offset: Tensor
-    error: float
-    factor: Tensor  # Cholesky factor of the features' regularised Gram matrix.
 
 
 def regress(
@@ -39,16 +37,7 @@ def regress(
         return None
     (slope_x, slope_target), (mean_x, mean_target) = slopes.chunk(2, 1), side_means.chunk(2)
     update = slope_target / scale - slope_x
-    error = (rest_target - scale * rest_x).square().mean(0) @ weights
-    return Fit(scale, update.T, mean_target / scale - mean_x - mean @ update, float(error), factor)
-
-
-def predictor(inputs: Tensor, values: Tensor) -> Tensor:
-    """The direction of the inputs that predicts the values best."""
-    centred = inputs - inputs.mean(0)
-    gram = centred.T @ centred
-    gram.diagonal().add_(1e-3 * gram.diagonal().median() + 1e-5 * gram.diagonal() + 1e-12)
-    return torch.linalg.solve(gram, centred.T @ (values - values.mean()))
+    return Fit(scale, update.T, mean_target / scale - mean_x - mean @ update)
 
 
 def _gram(features: Tensor, block: int = 512) -> Tensor:

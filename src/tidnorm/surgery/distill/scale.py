@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from tidnorm.surgery.distill.affine import StandIn
 from tidnorm.surgery.distill.calibration import Rows
 
-_PRIOR_TOKENS = 20  # An embedding's row moves halfway once it has been seen this often.
+_PRIOR_TOKENS = 300  # An embedding's row moves halfway once it has been seen this often.
 
 
 def fit_scale(stand_in: StandIn, rows: Rows, tables: list[nn.Embedding]) -> None:

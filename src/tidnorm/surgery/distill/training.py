@@ -1,11 +1,11 @@
-"""The run: a closed-form start, then gradient steps, saved now and then."""
+"""The run: the refit, then steps of the whole model, saved now and then."""
 
 import signal
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import islice
 
 import torch
@@ -16,10 +16,10 @@ from torch import Tensor, nn
 from tidnorm.surgery.distill.checkpoint import Checkpoint
 from tidnorm.surgery.distill.feed import Feed
 from tidnorm.surgery.distill.objective import Objective
-from tidnorm.surgery.distill.optimizer import Optimizer
+from tidnorm.surgery.distill.optimizer import Optimizer, other_matrices
 from tidnorm.surgery.distill.pair import Pair
 from tidnorm.surgery.distill.recipe import Recipe
-from tidnorm.surgery.distill.refit import refit
+from tidnorm.surgery.distill.refit import Refit
 
 _SECONDS_BETWEEN_SAVES = 120
 
@@ -27,69 +27,93 @@ _SECONDS_BETWEEN_SAVES = 120
 class Training:
     def __init__(self, pair: Pair, feed: Feed, recipe: Recipe, steps: int) -> None:
         self._pair, self._feed, self._recipe, self._steps = pair, feed, recipe, steps
-        self._objective, self._optimizer = Objective(pair, recipe), Optimizer(pair, recipe, steps)
-        self.step = self.tokens = 0
+        self._objective = Objective(pair, recipe)
+        self._optimizer: Optimizer | None = None
+        self.step = self.tokens = self._norms_refitted = 0
 
     def run(self, checkpoint: Checkpoint | None, progress: bool) -> None:
         state = checkpoint.load() if checkpoint else None
-        if state is None:
-            with _bar("Refitting norms", 0, len(self._pair.stand_ins), progress) as advance:
-                self.tokens = refit(self._pair, self._feed.calibration(), self._recipe, advance)
-            if checkpoint:  # A path that cannot be written should fail now, not at the interruption.
-                checkpoint.save(self._state())
-        else:
-            self._restore(state)
+        if state is not None:
+            self._restore_student(state)
+        elif checkpoint:  # A path that cannot be written should fail now, not at the interruption.
+            checkpoint.save(self._state())
+        if self._norms_refitted < (norms := len(self._pair.stand_ins)):
+            with _bar("Refitting norms", self._norms_refitted, norms, progress) as advance:
+                self._work(self._refitting(), advance, checkpoint)
+            self._norms_refitted = norms  # The batches may not reach them all.
+        optimizer = self._optimizer = Optimizer(self._pair, self._recipe, self._steps)
+        if state is not None:
+            _restore_optimizer(optimizer, state)
+        del state
+        with _bar("Distilling", self.step, self._steps, progress) as advance, optimizer.learning():
+            self._work(self._training(optimizer), advance, checkpoint)
+        if checkpoint:
+            checkpoint.save(self._state())
+
+    def _work(
+        self, pieces: Iterator[None], advance: Callable[[], None], checkpoint: Checkpoint | None
+    ) -> None:
+        """The state is whole between the pieces."""
         saved_at = time.monotonic()
-        with (
-            _bar("Distilling", self.step, self._steps, progress) as advance,
-            _interruption_deferred() as interrupted,
-            torch.enable_grad(),
-        ):
-            for batch in islice(self._feed.training(self.step), self._steps - self.step):
-                self._optimizer.prepare(self.step)
-                loss, tokens = self._objective(batch, self.step)
-                loss.backward()
-                self._optimizer.step(self.step)
-                self.step, self.tokens = self.step + 1, self.tokens + tokens
+        with _interruption_deferred() if checkpoint else nullcontext(threading.Event()) as interrupted:
+            for _ in pieces:
                 advance()
                 stop = interrupted.is_set()
-                due = self.step == self._steps or time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES
-                if checkpoint and (stop or due):
+                if checkpoint and (stop or time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES):
                     checkpoint.save(self._state())
                     saved_at = time.monotonic()
                 if stop:
                     raise KeyboardInterrupt
 
-    def _live_tensors(self) -> dict[str, Tensor]:
-        """Everything that the refit or a step may change, apart from Adam's state."""
+    def _refitting(self) -> Iterator[None]:
+        refit = Refit(self._pair, self._feed.calibration(), self._recipe, self._steps)
+        self.tokens = refit.tokens
+        for _ in refit.norms(self._norms_refitted):
+            self._norms_refitted += 1
+            yield
+
+    @torch.enable_grad()
+    def _training(self, optimizer: Optimizer) -> Iterator[None]:
+        for batch in islice(self._feed.training(self.step), self._steps - self.step):
+            loss, tokens = self._objective(batch, self.step)
+            loss.backward()
+            optimizer.step(self.step)
+            self.step, self.tokens = self.step + 1, self.tokens + tokens
+            yield
+
+    def _student_tensors(self) -> dict[str, Tensor]:
+        """Everything that the refit or a step may change, apart from the optimiser's state."""
         pair = self._pair
-        parts = nn.ModuleList(
-            [*pair.untied.values(), *pair.stand_ins.values(), self._objective, self._optimizer]
-        )
+        parts = nn.ModuleList([*pair.untied.values(), *pair.stand_ins.values(), self._objective])
         tensors = {f"part.{key}": tensor for key, tensor in parts.state_dict(keep_vars=True).items()}
         known = set(map(id, tensors.values()))
-        trained = ((key, p) for key, p in pair.student.named_parameters() if p.requires_grad)
-        return tensors | {f"other.{key}": p for key, p in trained if id(p) not in known}
+        return tensors | {f"other.{key}": p for key, p in other_matrices(pair).items() if id(p) not in known}
 
     def _state(self) -> dict[str, Tensor]:
-        adam = self._optimizer.adam.state_dict()["state"]
-        return {
-            "progress": torch.tensor([self.step, self.tokens]),
-            **{key: tensor.detach() for key, tensor in self._live_tensors().items()},
-            **{f"adam.{index}.{key}": value for index, entry in adam.items() for key, value in entry.items()},
-        }
+        state = {key: tensor.detach() for key, tensor in self._student_tensors().items()}
+        if self._optimizer is not None:
+            state |= self._optimizer.state_dict(prefix="optimizer.")
+            for index, entry in self._optimizer.adam.state_dict()["state"].items():
+                state |= {f"adam.{index}.{key}": value for key, value in entry.items()}
+        return state | {"progress": torch.tensor([self.step, self.tokens, self._norms_refitted])}
 
     @torch.no_grad()
-    def _restore(self, state: dict[str, Tensor]) -> None:
-        self.step, self.tokens = state["progress"].tolist()
-        for key, tensor in self._live_tensors().items():
+    def _restore_student(self, state: dict[str, Tensor]) -> None:
+        self.step, self.tokens, self._norms_refitted = state["progress"].tolist()
+        for key, tensor in self._student_tensors().items():
             tensor.copy_(state[key])
-        adam = self._optimizer.adam.state_dict()
-        for key, value in state.items():
-            if key.startswith("adam."):
-                _, index, name = key.split(".")
-                adam["state"].setdefault(int(index), {})[name] = value.clone()
-        self._optimizer.adam.load_state_dict(adam)
+
+
+def _restore_optimizer(optimizer: Optimizer, state: dict[str, Tensor]) -> None:
+    """A run that stopped in the refit has none."""
+    adam = optimizer.adam.state_dict()
+    for key, value in state.items():
+        if key.startswith("optimizer."):
+            optimizer.get_buffer(key.removeprefix("optimizer.")).copy_(value)
+        elif key.startswith("adam."):
+            _, index, name = key.split(".")
+            adam["state"].setdefault(int(index), {})[name] = value.clone()
+    optimizer.adam.load_state_dict(adam)
 
 
 @contextmanager
@@ -113,7 +137,7 @@ def _bar(title: str, done: int, total: int, shown: bool) -> Iterator[Callable[[]
 
 @contextmanager
 def _interruption_deferred() -> Iterator[threading.Event]:
-    """Let Ctrl-C wait for the end of the step, when the state is whole. A second one stops at once."""
+    """Let Ctrl-C wait for the end of a piece, when the state is whole. A second one stops at once."""
     interrupted = threading.Event()
     in_main_thread = threading.current_thread() is threading.main_thread()
     if not in_main_thread or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from tidnorm.batches import Batch
+from tidnorm.surgery.distill.blocks import Block, find_block
 from tidnorm.surgery.distill.linear import is_linear, matrix
 from tidnorm.surgery.distill.pair import Pair
 
@@ -18,18 +19,21 @@ class Writers:
     Attributes:
         linear: The last linear layer before the norm.
         gain: What its output is multiplied by on the way, per channel.
-        widening: The linear layer before it, if the two look like a feed-forward block.
+        block: The rest of the feed-forward block that it ends, if it ends one.
         tables: Embeddings, where no linear layer writes.
     """
 
     linear: nn.Module | None = None
-    gain: Tensor | None = None
-    widening: nn.Module | None = None
+    gain: Tensor = field(default_factory=lambda: torch.ones(()))
+    block: Block | None = None
     tables: list[nn.Embedding] = field(default_factory=list)
 
     @property
-    def layers(self) -> list[nn.Module]:
-        return [layer for layer in (self.linear, self.widening, *self.tables) if layer is not None]
+    def readers(self) -> list[nn.Module]:
+        """The layers from whose inputs all that is written can be computed."""
+        if self.linear is None:
+            return list(self.tables)
+        return [self.linear if self.block is None else self.block.widening[0]]
 
 
 def recent_layers(pair: Pair, batch: Batch) -> dict[str, list[nn.Module]]:
@@ -57,17 +61,23 @@ def find_writers(pair: Pair, name: str, recent: list[nn.Module], batch: Batch) -
     linears = [module for module in recent if is_linear(module)]
     if linears and len(matrix(linears[-1])) == width:
         gain = _gain(pair, name, linears[-1], batch)
-        if gain is None:
-            return Writers()
-        neurons = matrix(linears[-1]).shape[1]
-        is_block = len(linears) == 2 and matrix(linears[0]).shape == (neurons, width) and neurons >= 3 * width
-        return Writers(linears[-1], gain, linears[0] if is_block and linears[0].bias is not None else None)
+        return Writers() if gain is None else Writers(linears[-1], gain, _block(pair, name, linears, batch))
     # A subclass may scale its rows or shift its indices.
     tables = [module for module in recent if type(module) is nn.Embedding and module.embedding_dim == width]
     gains = [(table, _gain(pair, name, table, batch)) for table in tables]
     return Writers(
         tables=[table for table, gain in gains if gain is not None and (gain - 1).abs().max() < 0.01]
     )
+
+
+def _block(pair: Pair, name: str, linears: list[nn.Module], batch: Batch) -> Block | None:
+    inputs: dict[nn.Module, Tensor] = {}
+    with ExitStack() as hooks:
+        for layer in linears:
+            hooks.enter_context(layer.register_forward_pre_hook(lambda m, args: inputs.update({m: args[0]})))
+        pair.study(batch, until=name)
+    with pair.autocast():
+        return find_block(linears, inputs)
 
 
 def _gain(pair: Pair, name: str, module: nn.Module, batch: Batch) -> Tensor | None:
