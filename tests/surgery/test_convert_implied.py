@@ -206,6 +206,13 @@ def test_padding_that_nothing_marks_is_an_error(forward, given, first):
         model(ids, *given(ids))
 
 
+def test_frames_padded_with_nan_are_an_error():
+    model = model_with(lambda m, x: m.a(m.embed(x.nan_to_num())), embed=nn.Linear(5, WIDTH))
+    real = padded_ids(UNEVEN)[1]
+    with pytest.raises(MaskError, match="is padded with nan"):
+        model(torch.randn(*real.shape, 5).masked_fill(~real[..., None], torch.nan))
+
+
 def test_a_model_entered_past_its_hooks_is_an_error():
     ids, real = padded_ids(FULL)
     frames = model_with(lambda m, x: m.a(m.embed(x)), embed=nn.Linear(5, WIDTH))

@@ -1,6 +1,7 @@
 """Signs that a norm which found no mask is counting padding all the same."""
 
 import inspect
+import math
 from types import UnionType
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from tidnorm.surgery.routing.offers import NONZERO, Meaning
 from tidnorm.surgery.routing.probes import AS_GIVEN, causal_axis
 
 _EARLY_PASSES, _THEN_EVERY = 32, 100
+_NAN_FRAME = -1
 # Of many batches of random ids, some end in a short run by chance.
 FEWEST_LATER_FILLERS = 6
 
@@ -44,13 +46,14 @@ def is_due(passes: int) -> bool:
 
 
 class _Filler(NamedTuple):
-    value: int
+    value: float
     tokens: int
 
 
 def _filler(tokens: Tensor) -> _Filler | None:
-    """The zero frames, or the id found nowhere else, that fill up sequences of different lengths."""
-    ids = tokens.any(-1).long() if tokens.dim() == 3 and tokens.is_floating_point() else tokens
+    """The frames of zeros or NaN, or the id found nowhere else, that fill up sequences of unequal length."""
+    frames = tokens.dim() == 3 and tokens.is_floating_point()
+    ids = tokens.any(-1).long().masked_fill(tokens.isnan().all(-1), _NAN_FRAME) if frames else tokens
     if ids.dim() != 2 or ids.is_floating_point() or min(ids.shape) < 2:
         return None
     for rows in (ids, ids.T):
@@ -59,7 +62,7 @@ def _filler(tokens: Tensor) -> _Filler | None:
             runs = padded.sum(1)
             trailing = (padded[:, 1:] >= padded[:, :-1]).all() and not padded[:, 0].any()
             if trailing and runs.min() < runs.max() and padded[:, -1].sum() >= 2:
-                return _Filler(value, int(runs.sum()))
+                return _Filler(math.nan if frames and value == _NAN_FRAME else value, int(runs.sum()))
     return None
 
 
