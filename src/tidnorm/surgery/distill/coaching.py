@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from tidnorm.surgery.distill.affine import StandIn
 from tidnorm.surgery.distill.calibration import Rows
 from tidnorm.surgery.distill.learner import Learner
+from tidnorm.surgery.distill.objective import weighted_error
 from tidnorm.surgery.distill.optimizer import step_adam
 from tidnorm.surgery.distill.pair import Pair
 from tidnorm.surgery.distill.recipe import Recipe
@@ -35,8 +36,9 @@ def coach(pair: Pair, stand_in: StandIn, writers: Writers, rows: Rows, recipe: R
         with pair.autocast():
             written = writer(block.neurons(rows.inputs[0][chosen]))
         x = torch.addcmul(skip[chosen], written, writers.gain)
-        apart = torch.addcmul(stand_in.shift - rows.target[chosen], x, stand_in.log_scale.exp())
-        return (apart.square() @ weights).log1p().mean()
+        return weighted_error(
+            torch.addcmul(stand_in.shift, x, stand_in.log_scale.exp()), rows.target[chosen], weights
+        )
 
     generator = torch.Generator().manual_seed(0)
     order = torch.randperm(len(skip), generator=generator)

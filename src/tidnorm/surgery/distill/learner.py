@@ -126,7 +126,7 @@ class Learner(nn.Module):
 
     def _observe(self, x: Tensor, dy: Tensor) -> None:
         self.inputs.observe(x)
-        squares = dy.float().square().sum(0)
+        squares = (dy * dy).sum(0).float()
         if 0 < (mean := float(squares.mean())) < math.inf:
             self.output_squares.lerp_(squares / mean, 1 / self.inputs.count.clamp(1, 10))
         changes = (F.linear(x, as_matrix(self.layer, self.momentum)) * dy).float().sum(1)
@@ -168,5 +168,4 @@ def _joined(parts: list[Tensor], axis: int) -> Tensor:
 
 
 def _norm(tensor: Tensor) -> float:
-    flat = tensor.reshape(-1)
-    return math.sqrt(float(flat @ flat))
+    return float(torch.linalg.vector_norm(tensor))

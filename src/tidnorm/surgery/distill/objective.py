@@ -41,7 +41,7 @@ class Objective(nn.Module):
                 "norms inside, so the student's cannot be matched to the teacher's."
             )
         hidden = [
-            _softened((ours.y - theirs.y).square() @ self._pair.stand_ins[ours.name].error_weights, ours.mask)
+            weighted_error(ours.y, theirs.y, self._pair.stand_ins[ours.name].error_weights, ours.mask)
             for ours, theirs in zip(student.norms, teacher.norms, strict=True)
         ]
         terms = torch.stack([torch.stack(hidden).mean(), *self._final_terms(student, teacher, step)])
@@ -100,6 +100,10 @@ class Objective(nn.Module):
         return _softened(divergence.sum(-1).clamp(min=0), None)
 
 
+def weighted_error(ours: Tensor, theirs: Tensor, weights: Tensor, mask: Tensor | None = None) -> Tensor:
+    return _softened(F.mse_loss(ours.float(), theirs.float(), reduction="none") @ weights, mask)
+
+
 def _softened(errors: Tensor, mask: Tensor | None) -> Tensor:
     """The mean over real rows, with the few that blow up kept from swamping the rest."""
     return (errors if mask is None else errors[mask]).log1p().mean()
@@ -109,7 +113,7 @@ def _standardised_error(ours: Tensor, theirs: Tensor) -> Tensor:
     """Channels count alike, or GPT-2's few huge ones would be all that is learned."""
     sizes = theirs.square().mean(0)
     weights = 1 / (sizes + sizes.mean().minimum(4 * sizes.quantile(0.75)) + 1e-12)
-    return _softened((ours - theirs).square() @ weights / (sizes @ weights + 1e-12), None)
+    return weighted_error(ours, theirs, weights / (sizes @ weights + 1e-12))
 
 
 def _relative_error(ours: Tensor, theirs: Tensor) -> Tensor:

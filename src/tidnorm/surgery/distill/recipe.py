@@ -23,12 +23,12 @@ class Recipe:
     block_rate: float = 1.8e-2
     block_damping: float = 0.5
 
-    hidden_weight: float = 0.5
+    hidden_weight: float = 0.3
     hidden_weight_if_pooled: float = 1.5  # A head that reads one row an example teaches little by itself.
-    output_weight: float = 0.2
+    output_weight: float = 0.1
     kl_weight: float = 2.0
 
-    rate: float = 1.5e-3  # The largest step of a matrix, relative to its norm.
+    rate: float = 9e-4  # The largest step of a matrix, relative to its norm.
     affine_rate: float = 5e-4
     steps_at_full_rate: int = 160  # Noise limits a longer run, so its rates are lower.
     caution: float = 0.7  # A layer's rate falls as this power of the loss's sensitivity to it.
