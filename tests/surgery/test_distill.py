@@ -183,7 +183,9 @@ def test_a_checkpoint_of_version_1_goes_on_from_its_step(tmp_path, monkeypatch):
         return forward(self, batch, step)
 
     monkeypatch.setattr(Objective, "forward", watched)
-    distill(teacher, batches, steps=None, checkpoint=path, tolerance=0.5)
+    monkeypatch.setattr(distilling, "default_steps", lambda _: 120)
+    for _ in range(2):
+        distill(teacher, batches, steps=None, checkpoint=path, tolerance=0.5)
     assert list(students) == list(range(90, 150))
     assert students[90]["1.linear2.weight"].equal(saved["part.3.weight"])
     assert students[90]["1.norm2.log_scale"].equal(saved["part.5.log_scale"])

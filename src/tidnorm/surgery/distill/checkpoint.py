@@ -17,24 +17,33 @@ _SAMPLES = 64
 
 
 class Checkpoint:
-    """A file that belongs to one teacher, its data and a number of steps. Any other is refused."""
+    """A file that belongs to one teacher, its data and a number of steps. Any other is refused.
 
-    def __init__(self, path: str | os.PathLike[str], teacher: nn.Module, data: list[str], steps: int) -> None:
-        self.path = Path(path)
+    `by_default` says that the user did not choose `steps`.
+    """
+
+    def __init__(
+        self, path: str | os.PathLike[str], teacher: nn.Module, data: list[str], steps: int, by_default: bool
+    ) -> None:
+        self.path, found = Path(path), _metadata(Path(path))
+        # Version 1 had longer default runs. One that it began keeps its length, however often it is resumed.
+        begun_in_1 = "1" in (found.get("tidnorm_distill"), found.get("begun_in"))
+        self.steps = max(steps, int(found["steps"])) if by_default and begun_in_1 else steps
         self._identity = {
             "tidnorm_distill": _VERSION,
             "teacher": _fingerprint(teacher),
             "data": " ".join(data),
-            "steps": str(steps),
+            "steps": str(self.steps),
+            "begun_in": "1" if begun_in_1 else _VERSION,
         }
         if self.path.exists():
-            self._check()
+            self._check(found)
 
     def load(self) -> dict[str, Tensor] | None:
         if not self.path.exists():
             return None
         state = load_file(self.path)
-        return _from_version_1(state) if self._metadata()["tidnorm_distill"] == "1" else state
+        return _from_version_1(state) if _metadata(self.path)["tidnorm_distill"] == "1" else state
 
     def save(self, state: dict[str, Tensor]) -> None:
         with atomic_path(self.path) as draft:
@@ -43,15 +52,7 @@ class Checkpoint:
             except SafetensorError as error:
                 raise TidnormError(f"Cannot write {self.path}: {error}.") from error
 
-    def _metadata(self) -> dict[str, str]:
-        try:
-            with safe_open(self.path, "pt") as file:
-                return file.metadata() or {}
-        except (SafetensorError, OSError):
-            return {}
-
-    def _check(self) -> None:
-        found = self._metadata()
+    def _check(self, found: dict[str, str]) -> None:
         if "tidnorm_distill" not in found:
             problem = "is not a whole checkpoint of distill"
         elif found["tidnorm_distill"] not in ("1", _VERSION):
@@ -65,6 +66,14 @@ class Checkpoint:
         else:
             return
         raise InputError(f"{self.path} {problem}. Choose another path, or delete it to start again.")
+
+
+def _metadata(path: Path) -> dict[str, str]:
+    try:
+        with safe_open(path, "pt") as file:
+            return file.metadata() or {}
+    except (SafetensorError, OSError):
+        return {}
 
 
 def _from_version_1(state: dict[str, Tensor]) -> dict[str, Tensor]:

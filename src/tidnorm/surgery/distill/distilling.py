@@ -60,10 +60,12 @@ def distill(
     recipe = Recipe()
     with torch.inference_mode(False), _norms_called():
         feed = Feed(model, batches, steps or default_steps(model), recipe)
-        steps = steps or steps_for_data(default_steps(model), feed.steps_per_epoch)
-        saved = None if checkpoint is None else Checkpoint(checkpoint, model, feed.signature, steps)
+        planned = steps or steps_for_data(default_steps(model), feed.steps_per_epoch)
+        saved = (
+            None if checkpoint is None else Checkpoint(checkpoint, model, feed.signature, planned, not steps)
+        )
         pair = Pair(model, norms, feed.held_out[0])
-        training = Training(pair, feed, recipe, steps)
+        training = Training(pair, feed, recipe, saved.steps if saved else planned)
         training.run(saved, progress)
         result = pair.result(model).eval()
         report = _assess(model, result, pair, feed, training)

@@ -6,7 +6,7 @@ from torch import nn
 
 from tidnorm.surgery.distill.linear import is_linear, matrix, untied_modules
 
-_WEIGHT_STEPS = 2.3e10  # Steps times weights: about the same work for any model between the limits.
+_WEIGHT_STEPS = 1.95e10  # Steps times weights: about the same work for any model between the limits.
 _FEWEST_STEPS, _MOST_STEPS = 550, 2200
 _FEWEST_STEPS_TO_GENERATE = 900  # A distribution over words is the hardest output to match.
 _MOST_EPOCHS = 10
