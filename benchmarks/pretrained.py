@@ -212,7 +212,7 @@ def fine_tuned(model, tokenizer, sentences, labels, seed):
     return model.eval()
 
 
-def finetune(data, out, examples=6000, seeds=2):
+def finetune(data, out, examples=6000, seeds=3):
     name = "distilbert/distilbert-base-uncased"
     torch.manual_seed(0)
     tokenizer = AutoTokenizer.from_pretrained(name)

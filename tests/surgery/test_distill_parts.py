@@ -242,6 +242,17 @@ def test_left_padding_and_unknown_arguments_are_not_repacked():
     assert sequences.unpack({"input_ids": ids, "position_ids": ids}) is None
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_blending_changes_bodies_and_keeps_frames_and_padding(seed):
+    rng = random.Random(seed)
+    rows = [torch.tensor([1, *[5 + row] * rng.randint(0, 12), 2]) for row in range(40)]
+    batch = sequences.pad([{"input_ids": row} for row in rows], 0)
+    blended = OddInputs(hugging_face("bert", **ENCODER)(), rows).blended(batch, rng)
+    ids, outside = blended["input_ids"], batch["input_ids"] < 5
+    assert ids[outside].equal(batch["input_ids"][outside]) and (ids == 2).sum() == len(rows)
+    assert 0.05 < (ids != batch["input_ids"])[~outside].float().mean() < 0.5
+
+
 def test_odd_inputs_keep_the_frame_and_reach_the_full_length():
     model = hugging_face("roberta", **ENCODER)()
     odd = OddInputs(model, [torch.tensor([1, 7, 8, 2]), torch.tensor([1, 9, 2])])

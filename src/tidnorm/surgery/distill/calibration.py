@@ -16,7 +16,7 @@ from tidnorm.surgery.distill.pair import Pair, real_rows
 from tidnorm.surgery.distill.writers import Writers
 from tidnorm.surgery.routing.trials import unwatched
 
-_MOST_BATCHES = 512
+_MOST_BATCHES, _MOST_BYTES = 512, 2**32
 _TOKENS_FOR_A_LAYER = 18_000  # A regression needs fewer than the training of a block.
 _SINK = 4  # A token's deviation, in times the median token's.
 
@@ -48,7 +48,7 @@ class Calibration:
         self.batches: list[Batch] = []
         self._targets: list[dict[str, _Target]] = []
         self._sink_deviations: dict[str, Tensor] = {}
-        dtype = torch.float16 if pair.bf16 else torch.float32  # Standardised values fit either.
+        size = 0
         for batch in batches:
             trace = pair.teach(batch)
             if not trace.norms[-1].y.isfinite().all():
@@ -59,11 +59,12 @@ class Calibration:
             targets = {}
             for name, x, _, _ in reversed(trace.norms):  # A norm's first call stands for all.
                 target, deviation = pair.stand_ins[name].standardised(x)
-                targets[name] = _Target(target.to(dtype), deviation)
+                targets[name] = _Target(target.half(), deviation)  # Standardised values fit.
             self.batches.append(batch)
             self._targets.append(targets)
             self.tokens += trace.tokens
-            if self.tokens >= tokens or len(self.batches) == _MOST_BATCHES:
+            size += sum(target.standardised.nbytes for target in targets.values())
+            if self.tokens >= tokens or len(self.batches) == _MOST_BATCHES or size >= _MOST_BYTES:
                 break
 
     def restart_from(self, name: str) -> None:
@@ -86,7 +87,7 @@ class Calibration:
                 if layer is writers.linear:
                     outputs[layer] = output.clone()  # The model may add to it in place.
 
-        used = [pair for pair in zip(self.batches, self._targets, strict=True) if name in pair[1]]
+        used = [entry for entry in zip(self.batches, self._targets, strict=True) if name in entry[1]]
         if writers.linear is not None and writers.block is None:
             used = used[: math.ceil(len(used) * _TOKENS_FOR_A_LAYER / self.tokens)]
         parts = []

@@ -3,6 +3,7 @@
 import hashlib
 import random
 from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from itertools import count, islice
 from typing import Any
 
@@ -55,20 +56,27 @@ class Feed:
         return tokens / self._recipe.step_tokens + len(self._whole)
 
     def calibration(self) -> Iterator[Batch]:
+        """One pass in small batches, with many first tokens between them."""
         tokens, owed = _CALIBRATION_BATCH_TOKENS, 0.0
         openings = self.odd.openings(tokens, random.Random("openings")) if self.odd else iter(())
         for batch in self._mixed(self._epoch(-1, tokens), tokens, -1):
             yield batch
-            if isinstance(batch, Mapping) and "input_ids" in batch:
-                owed += _OPENINGS_PER_TOKEN * batch["input_ids"].numel()
+            if isinstance(batch, Mapping) and isinstance(ids := batch.get("input_ids"), Tensor):
+                owed += _OPENINGS_PER_TOKEN * ids.numel()
             while owed >= tokens:
                 owed -= tokens
                 yield from islice(openings, 1)
 
-    def training(self, start: int) -> Iterator[Batch]:
-        """The batches of every step from `start` on."""
-        tokens = self._recipe.step_tokens
-        epochs = (batch for epoch in count() for batch in self._epoch(epoch, tokens))
+    def training(self, start: int, blend: bool) -> Iterator[Batch]:
+        """The batches of every step from `start` on.
+
+        A classifier is sure of most real texts, above all of its own training set. With `blend` they are
+        mixed with each other, which brings them near its boundaries.
+        """
+        tokens, rng = self._recipe.step_tokens, random.Random("blends")
+        epochs: Iterable[Any] = (batch for epoch in count() for batch in self._epoch(epoch, tokens))
+        if blend and self.odd is not None and not self._whole:
+            epochs = map(partial(self.odd.blended, rng=rng), epochs)
         return islice(self._mixed(epochs, tokens, 0), start, None)
 
     def _mixed(self, batches: Iterable[Batch], tokens: int, seed: int) -> Iterator[Batch]:

@@ -19,7 +19,7 @@ from tidnorm.surgery.distill.linear import as_matrix, is_transposed, matrix
 _MOMENTUM = 0.9
 _WIDEST_BLOCK = 1024
 _FIRST_OBSERVATIONS, _OBSERVE_EVERY = 4, 10
-_FIRST_INVERSIONS, _INVERT_EVERY = (0, 3, 10), 60
+_FIRST_INVERSIONS, _INVERT_EVERY = (0, 3, 10, 30, 90), 180
 
 
 class Covariance(nn.Module):
@@ -108,7 +108,7 @@ class Learner(nn.Module):
         self.passes += 1
         if passes < _FIRST_OBSERVATIONS or passes % _OBSERVE_EVERY == 0:
             self._observe(x, dy)
-        if passes in _FIRST_INVERSIONS or passes % _INVERT_EVERY == _INVERT_EVERY // 2:
+        if passes in _FIRST_INVERSIONS or passes % _INVERT_EVERY == 0:
             self.inputs.invert()
         gradient = self._whitened(x, dy)
         if 0 < (size := _norm(gradient)) < math.inf:

@@ -27,7 +27,9 @@ class Objective(nn.Module):
 
     def __init__(self, pair: Pair, recipe: Recipe) -> None:
         super().__init__()
-        self._pair, self._recipe = pair, recipe
+        self._pair = pair
+        hidden = recipe.hidden_weight_if_pooled if pair.pools else recipe.hidden_weight
+        self._weights = [hidden, 1.0, recipe.kl_weight if pair.has_vocabulary else recipe.output_weight]
         if pair.head is not None and pair.has_vocabulary:
             self._words = matrix(pair.head).to(pair.dtype)
         self.register_buffer("sizes", torch.zeros(3, device=pair.device))
@@ -48,16 +50,8 @@ class Objective(nn.Module):
         with torch.no_grad():
             recent = torch.where(self.sizes > 0, self.sizes.lerp(terms.minimum(3 * self.sizes), 0.05), terms)
             self.sizes.copy_(torch.where(terms.isfinite(), recent, self.sizes))
-        return (terms / self.sizes.clamp(min=_SMALLEST_TERM)) @ terms.new_tensor(
-            self._weights(student)
-        ), student.tokens
-
-    def _weights(self, student: Trace) -> list[float]:
-        recipe, read = self._recipe, student.output if student.features is None else student.features
-        assert read is not None
-        pooled = read.shape[:-1].numel() < student.tokens and not self._pair.has_vocabulary
-        hidden = recipe.hidden_weight_if_pooled if pooled else recipe.hidden_weight
-        return [hidden, 1.0, recipe.kl_weight if self._pair.has_vocabulary else recipe.output_weight]
+        relative = terms / self.sizes.clamp(min=_SMALLEST_TERM)
+        return relative @ terms.new_tensor(self._weights), student.tokens
 
     def _final_terms(self, student: Trace, teacher: Trace, step: int) -> tuple[Tensor, Tensor]:
         if student.features is None or teacher.features is None:

@@ -12,6 +12,7 @@ from tidnorm.surgery.distill.sequences import is_encoder_decoder, pad, padding_i
 
 LONGEST = 2048
 _LENGTH_WITHOUT_A_LIMIT = 512
+_SPLICED, _REPLACED = 0.6, 0.06  # Shares of the sequences, and of the tokens.
 
 
 class OddInputs:
@@ -64,6 +65,20 @@ class OddInputs:
             yield self._framed(
                 unseen + [[token] for token in rng.choices(tokens, weights, k=count - len(unseen))]
             )
+
+    def blended(self, batch: dict[str, Tensor], rng: random.Random) -> dict[str, Tensor]:
+        """Most sequences end as their neighbour does, and a few tokens are random. The frames stay."""
+        ids, lengths = batch["input_ids"].clone(), batch["attention_mask"].sum(1).tolist()
+        start, ends = len(self._prefix), [length - len(self._suffix) for length in lengths]
+        for row, end in enumerate(ends):
+            if rng.random() < _SPLICED:
+                span = slice(max(start, round(rng.uniform(0.2, 0.8) * end)), min(end, ends[row - 1]))
+                ids[row, span] = batch["input_ids"][row - 1, span]
+            share = rng.uniform(0, 2 * _REPLACED)
+            for place in range(start, end):
+                if rng.random() < share:
+                    ids[row, place] = self._random(1, rng)[0]
+        return batch | {"input_ids": ids}
 
     def checks(self) -> dict[str, list[dict[str, Tensor]]]:
         """A fixed set of batches of each kind, up to the full length."""

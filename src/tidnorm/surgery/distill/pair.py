@@ -76,9 +76,10 @@ class Pair:
             _has_fast_bf16(self.device) and max(n.width for n in norms.values()) >= _NARROWEST_FOR_BF16
         )
         self.dtype = torch.bfloat16 if self.bf16 else torch.float32
-        self.head_name, named_logits = self._inspect_output(example)
+        self.head_name, named_logits, rows = self._inspect_output(example)
         self.head = self.teacher.get_submodule(self.head_name) if self.head_name else None
         self.has_vocabulary = self.head is not None and len(matrix(self.head)) >= _SMALLEST_VOCABULARY
+        self.pools = rows < self._trace.tokens and not self.has_vocabulary  # One output for many tokens.
         self.gives_logits = named_logits or self.has_vocabulary
         for side in (self.teacher, self.student) if self.head_name else ():
             side.get_submodule(self.head_name).register_forward_pre_hook(self._saw_features)
@@ -137,8 +138,8 @@ class Pair:
         if self.has_vocabulary:  # The logits would cost as much as all the rest.
             raise _EnoughError
 
-    def _inspect_output(self, example: Batch) -> tuple[str, bool]:
-        """The name of the linear layer that gives the output, if any, and whether that is called logits."""
+    def _inspect_output(self, example: Batch) -> tuple[str, bool, int]:
+        """The linear layer that gives the output, if any, whether that is called logits, and its rows."""
         last: dict[str, Any] = {}
         with ExitStack() as hooks:
             for name, module in self.teacher.named_modules():
@@ -152,11 +153,12 @@ class Pair:
             raise InputError(
                 "The model called none of its norms on these batches. Pass batches that it uses."
             )
+        rows = output.shape[:-1].numel()
         if not last or last["output"].shape != output.shape:
-            return "", named_logits
+            return "", named_logits, rows
         # Some models add a bias to the logits, scale them or cap them. A residual sum is no head.
         wide = output.shape[-1] >= _SMALLEST_VOCABULARY
-        return last["name"] if wide or torch.equal(last["output"], output) else "", named_logits
+        return last["name"] if wide or torch.equal(last["output"], output) else "", named_logits, rows
 
 
 def main_output(output: Any) -> Tensor:

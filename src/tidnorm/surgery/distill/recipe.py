@@ -24,7 +24,7 @@ class Recipe:
     block_damping: float = 0.5
 
     hidden_weight: float = 0.3
-    hidden_weight_if_pooled: float = 1.5  # A head that reads one row an example teaches little by itself.
+    hidden_weight_if_pooled: float = 20.0  # The gradient from one row an example is mostly noise.
     output_weight: float = 0.1
     kl_weight: float = 2.0
 

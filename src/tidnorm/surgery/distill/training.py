@@ -74,7 +74,7 @@ class Training:
 
     @torch.enable_grad()
     def _training(self, optimizer: Optimizer) -> Iterator[None]:
-        for batch in islice(self._feed.training(self.step), self._steps - self.step):
+        for batch in islice(self._feed.training(self.step, blend=self._pair.pools), self._steps - self.step):
             loss, tokens = self._objective(batch, self.step)
             loss.backward()
             optimizer.step(self.step)
