@@ -36,15 +36,14 @@ def coach(pair: Pair, stand_in: StandIn, writers: Writers, rows: Rows, recipe: R
         with pair.autocast():
             written = writer(block.neurons(rows.inputs[0][chosen]))
         x = torch.addcmul(skip[chosen], written, writers.gain)
-        return weighted_error(
-            torch.addcmul(stand_in.shift, x, stand_in.log_scale.exp()), rows.target[chosen], weights
-        )
+        standardised = torch.addcmul(stand_in.shift, x, stand_in.log_scale.exp())
+        return weighted_error(standardised, rows.target[chosen], weights)
 
     generator = torch.Generator().manual_seed(0)
     order = torch.randperm(len(skip), generator=generator)
     checked, trained = order.tensor_split([min(_CHECKED_ROWS, len(order) // 8)])
     before = float(error(checked))
-    if not before > 0:
+    if not before > 0:  # Exact already, or too few rows to keep any aside.
         return
     need = min(1.0, before / _LARGE_ERROR)
     size = min(recipe.step_tokens, len(trained))

@@ -47,9 +47,8 @@ class Optimizer(nn.Module):
     @torch.no_grad()
     def step(self, step: int) -> None:
         recipe = self._recipe
-        share = recipe.schedule(step, self._steps) * min(1.0, recipe.steps_at_full_rate / self._steps) ** (
-            1 / 3
-        )
+        peak = min(1.0, recipe.steps_at_full_rate / self._steps) ** (1 / 3)
+        share = recipe.schedule(step, self._steps) * peak
         for learner, ratio in zip(self.learners, self._ratios(), strict=True):
             learner.step(share * ratio * recipe.rate)
         step_adam(self.adam, share)
