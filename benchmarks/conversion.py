@@ -8,8 +8,8 @@ from timing import hardware, keep_freed_memory, print_table, wall_times
 from transformers import BertConfig, BertForSequenceClassification
 
 from tidnorm import convert
+from tidnorm.convert.install import remove_routing
 from tidnorm.layers import Norm
-from tidnorm.surgery.install import remove_routing
 
 STEPS = 10**6
 

@@ -9,7 +9,7 @@ from timing import hardware, keep_freed_memory, print_table, wall_times
 from torch import nn
 
 import tidnorm
-from tidnorm.batches import call
+from tidnorm._core.batches import call
 from tidnorm.experiments.models import build_model
 from tidnorm.experiments.presets import settings_for
 

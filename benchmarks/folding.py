@@ -21,9 +21,9 @@ from torch import nn
 from transformers import BertConfig, BertForSequenceClassification
 
 import tidnorm
-from tidnorm.experiments.readers import read_dataset
-from tidnorm.surgery.fold import DEFAULT_MAX_SCALE
-from tidnorm.surgery.install import disable_fused_paths
+from tidnorm.convert.install import disable_fused_paths
+from tidnorm.fold import DEFAULT_MAX_SCALE
+from tidnorm.readers import read_dataset
 
 VOCABULARY = 8000
 

@@ -16,16 +16,16 @@ import time
 from pathlib import Path
 
 import torch
+from tidnorm.distill.sequences import runs
 from torch.nn import functional as F
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 import tidnorm
-from tidnorm.pretrained.job import distill_to_folder
-from tidnorm.pretrained.loading import Pretrained, load_pretrained
-from tidnorm.pretrained.text import stream_batches
-from tidnorm.surgery.distill.recipe import default_steps
-from tidnorm.surgery.distill.sequences import runs
-from tidnorm.surgery.storage import is_saved_model
+from tidnorm.distill.recipe import default_steps
+from tidnorm.integrations.transformers.distilling import distill_to_folder
+from tidnorm.integrations.transformers.loading import Pretrained, load_pretrained
+from tidnorm.integrations.transformers.text import stream_batches
+from tidnorm.storage import is_saved_model
 
 PROMPTS = ["The history of the city begins", "Scientists have discovered that", "She opened the door and"]
 

@@ -19,10 +19,10 @@ from pathlib import Path
 
 from PIL import Image
 
-from tidnorm.experiments.readers import read_dataset, read_lines
-from tidnorm.report.comparison import write_report
-from tidnorm.report.outcomes import Study
-from tidnorm.report.study import write_study
+from tidnorm.experiments.reports.comparison import write_report
+from tidnorm.experiments.reports.outcomes import Study
+from tidnorm.experiments.reports.study import write_study
+from tidnorm.readers import read_dataset, read_lines
 
 NORMS = ["ln", "bn", "rbn", "balanced"]
 WORDS = [f"w{n}" for n in range(20_000)]

@@ -1,13 +1,17 @@
 """Transformers with batch normalization that folds away at inference."""
 
+import sys
 from importlib import import_module
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tidnorm.diagnostics.diagnose import diagnose
-    from tidnorm.diagnostics.diagnosis import Diagnosis
-    from tidnorm.diagnostics.monitor import Monitor
-    from tidnorm.errors import InputError, MaskError, TidnormError
+    from tidnorm._core.errors import InputError, MaskError, TidnormError
+    from tidnorm.convert import convert, describe, set_mask
+    from tidnorm.diagnose import Diagnosis, Monitor, diagnose
+    from tidnorm.distill import distill, distill_report
+    from tidnorm.export import export_onnx
+    from tidnorm.fold import fold, fold_report
     from tidnorm.layers import (
         BalancedBatchNorm,
         BatchRenorm,
@@ -21,12 +25,7 @@ if TYPE_CHECKING:
         recalibrate,
     )
     from tidnorm.loading import load
-    from tidnorm.surgery.conversion import describe
-    from tidnorm.surgery.convert import convert, set_mask
-    from tidnorm.surgery.distill import distill, distill_report
-    from tidnorm.surgery.export import export_onnx
-    from tidnorm.surgery.fold import fold, fold_report
-    from tidnorm.surgery.storage import save
+    from tidnorm.storage import save
 
 __version__ = "0.1.0"
 
@@ -60,32 +59,33 @@ __all__ = [
 ]
 
 # Names resolve on first use, so that `tidnorm --help` does not wait for torch. The rest are in `layers`.
-_MODULES = {
-    "Diagnosis": "diagnostics.diagnosis",
-    "InputError": "errors",
-    "MaskError": "errors",
-    "Monitor": "diagnostics.monitor",
-    "TidnormError": "errors",
-    "convert": "surgery.convert",
-    "describe": "surgery.conversion",
-    "diagnose": "diagnostics.diagnose",
-    "distill": "surgery.distill",
-    "distill_report": "surgery.distill",
-    "export_onnx": "surgery.export",
-    "fold": "surgery.fold",
-    "fold_report": "surgery.fold",
-    "load": "loading",
-    "save": "surgery.storage",
-    "set_mask": "surgery.convert",
+_HOMES = {
+    "_core.errors": ("InputError", "MaskError", "TidnormError"),
+    "convert": ("convert", "describe", "set_mask"),
+    "diagnose": ("Diagnosis", "Monitor", "diagnose"),
+    "distill": ("distill", "distill_report"),
+    "export": ("export_onnx",),
+    "fold": ("fold", "fold_report"),
+    "loading": ("load",),
+    "storage": ("save",),
 }
 
 
-def __getattr__(name: str) -> Any:
-    if name not in __all__:
-        raise AttributeError(f"module 'tidnorm' has no attribute {name!r}")
-    value = globals()[name] = getattr(import_module(f"tidnorm.{_MODULES.get(name, 'layers')}"), name)
-    return value
+class _Package(ModuleType):
+    def __getattr__(self, name: str) -> Any:
+        if name not in __all__:
+            raise AttributeError(f"module 'tidnorm' has no attribute {name!r}")
+        home = next((module for module, names in _HOMES.items() if name in names), "layers")
+        value = globals()[name] = getattr(import_module(f"tidnorm.{home}"), name)
+        return value
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Importing the package `fold` would otherwise put it in the place of the function `fold`.
+        if not (name in __all__ and isinstance(value, ModuleType)):
+            super().__setattr__(name, value)
+
+    def __dir__(self) -> list[str]:
+        return __all__
 
 
-def __dir__() -> list[str]:
-    return __all__
+sys.modules[__name__].__class__ = _Package

@@ -8,8 +8,8 @@ from typer.testing import CliRunner
 
 from tidnorm import InputError, convert, diagnose
 from tidnorm.cli import app
-from tidnorm.pretrained.loading import load_pretrained
-from tidnorm.pretrained.text import text_batches
+from tidnorm.integrations.transformers.loading import load_pretrained
+from tidnorm.integrations.transformers.text import text_batches
 from tidnorm.report.text import percent
 
 MODEL = "out/models/bn-post-0"

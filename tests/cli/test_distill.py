@@ -10,9 +10,9 @@ from typer.testing import CliRunner
 import tidnorm
 from tidnorm import InputError
 from tidnorm.cli import app
+from tidnorm.integrations.transformers import distilling as job
 from tidnorm.layers import BatchNorm
 from tidnorm.layers.recognise import find_norms
-from tidnorm.pretrained import job
 
 
 def run(*arguments, **options):

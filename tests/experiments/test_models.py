@@ -74,7 +74,7 @@ def test_norm_layers_and_norm_scope_choose_where_the_norm_goes():
 @pytest.mark.parametrize("task", TASKS)
 def test_every_model_folds_and_keeps_its_outputs_on_other_shapes(task, placement):
     model, toy = random_model(task, norm="bn", norm_scope="everywhere", placement=placement)
-    folded = tidnorm.fold(model, Trained(model, toy).example())
+    folded = tidnorm.fold(*Trained(model, toy).export_inputs())
     assert not any(isinstance(layer, Norm | nn.LayerNorm) for layer in folded.modules())
     batch = model_inputs(toy_batch(task, rows=5))
     assert_close(folded(**batch), model(**batch))

@@ -4,18 +4,19 @@ from dataclasses import replace
 
 import pytest
 import torch
+from PIL import Image
 from safetensors.torch import load_file
 from support.toy_tasks import TASKS, toy_data, toy_examples, toy_settings
 from torch.testing import assert_close
 
 from tidnorm import InputError
 from tidnorm.experiments.presets import settings_for
-from tidnorm.experiments.readers import split_examples
 from tidnorm.experiments.run import run
 from tidnorm.experiments.step import Step
 from tidnorm.experiments.tasks import prepare
 from tidnorm.experiments.trained import load_trained
 from tidnorm.layers import NORM_NAMES
+from tidnorm.readers import split_examples
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -69,10 +70,15 @@ def test_each_task_learns_and_its_saved_model_predicts(task, given, expected, tm
     assert 0 < result["mean_tid"] < 1
     assert [tid is None for tid in result["curves"]["mean_tid"]] == [False] * 16 + [True] * 4
 
+    file = tmp_path / "given"
     if task == "image":
-        pictures = toy_examples("image", 5)
-        given, expected = [("a", each.pixels) for each in pictures], [f"a\t{each.label}" for each in pictures]
-    assert list(load_trained(tmp_path).predict(given, pytest.fail)) == expected
+        file.mkdir()
+        for index, picture in enumerate(pictures := toy_examples("image", 5)):
+            Image.fromarray(picture.pixels).save(file / f"{index}.png")
+        expected = [f"{index}.png\t{picture.label}" for index, picture in enumerate(pictures)]
+    else:
+        file.write_text("".join(f"{line}\n" for line in given))
+    assert list(load_trained(tmp_path).predict(file, pytest.fail)) == expected
 
 
 @pytest.mark.parametrize("norm", NORM_NAMES)

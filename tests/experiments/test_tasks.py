@@ -4,10 +4,9 @@ import pytest
 import torch
 from support.toy_tasks import TASKS, WORDS, toy_batch, toy_data, toy_examples, toy_settings
 
-from tidnorm.experiments import docstrings
-from tidnorm.experiments.readers import Dataset, Labelled, Pair, Tagged, split_examples
 from tidnorm.experiments.tasks import prepare
 from tidnorm.experiments.vocabulary import END, UNKNOWN
+from tidnorm.readers import Dataset, Labelled, Pair, Tagged, docstrings, split_examples
 
 
 def prepared(task, train, test, **described):

@@ -46,14 +46,14 @@ class Family:
         return {
             "text": text,
             "pair": text | {"decoder_input_ids": target, "decoder_attention_mask": target_real.long()},
-            "ids": {"ids": ids, "mask": real},
+            "ids": {"ids": ids, "attention_mask": real},
             "ids_pair": {"src": ids, "src_mask": real, "tgt": target, "tgt_mask": target_real},
         }[self.inputs]
 
     def real_output(self, output, batch):
         """The first output, without its padded rows."""
         first = output if isinstance(output, torch.Tensor) else output[0]
-        names = ("decoder_attention_mask", "tgt_mask", "attention_mask", "mask")
+        names = ("decoder_attention_mask", "tgt_mask", "attention_mask")
         mask = next((batch[name] for name in names if name in batch), None)
         return first if mask is None or first.dim() < 3 else first[mask.bool()]
 
@@ -83,9 +83,9 @@ class TorchEncoder(nn.Module):
         )
         self.head = nn.Linear(WIDTH, 4)
 
-    def forward(self, ids, mask):
+    def forward(self, ids, attention_mask):
         x = self.embedding(ids if self.batch_first else ids.T)
-        y = self.head(self.encoder(x, src_key_padding_mask=~mask))
+        y = self.head(self.encoder(x, src_key_padding_mask=~attention_mask))
         return y if self.batch_first else y.transpose(0, 1)
 
 
@@ -142,10 +142,10 @@ class HandWritten(nn.Module):
         self.blocks = nn.ModuleList(Block(norm) for _ in range(2))
         self.norm, self.head = norm(WIDTH), nn.Linear(WIDTH, 4)
 
-    def forward(self, ids, mask):
+    def forward(self, ids, attention_mask):
         x = self.embedding(ids)
         for block in self.blocks:
-            x = block(x, mask)
+            x = block(x, attention_mask)
         return self.head(self.norm(x))
 
 

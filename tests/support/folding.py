@@ -6,10 +6,10 @@ import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from tidnorm._core.tensors import tensors_in
+from tidnorm.fold.modules import ScaleShift
 from tidnorm.layers import MaskedBatchNorm, Norm
 from tidnorm.layers.recognise import find_norms
-from tidnorm.surgery.fold.modules import ScaleShift
-from tidnorm.surgery.fold.trace import reachable_tensors
 
 WIDTH = 8
 
@@ -44,10 +44,8 @@ def assert_same_function(folded, model, *args, **kwargs):
     """Against the original in float64."""
     wide = [arg.double() if torch.is_tensor(arg) and arg.is_floating_point() else arg for arg in args]
     with torch.no_grad():
-        expected = list(
-            reachable_tensors(copy.deepcopy(model).double().eval()(*copy.deepcopy(wide), **kwargs))
-        )
-        actual = list(reachable_tensors(folded(*copy.deepcopy(args), **kwargs)))
+        expected = list(tensors_in(copy.deepcopy(model).double().eval()(*copy.deepcopy(wide), **kwargs)))
+        actual = list(tensors_in(folded(*copy.deepcopy(args), **kwargs)))
     assert expected
     for one, other in zip(actual, expected, strict=True):
         torch.testing.assert_close(one.double(), other.double(), rtol=1e-4, atol=1e-4)

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from tidnorm.experiments.presets import settings_for
-from tidnorm.experiments.readers import Labelled, Pair, Picture, Tagged, split_examples
 from tidnorm.experiments.tasks import prepare
+from tidnorm.readers import Labelled, Pair, Picture, Tagged, split_examples
 
 TASKS = ["tag", "classify", "lm", "translate", "image"]
 SMALL = {

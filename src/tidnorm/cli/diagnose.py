@@ -1,13 +1,13 @@
 """`tidnorm diagnose`."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Option
 
+from tidnorm._core.errors import InputError
 from tidnorm.cli.ending import tell
 from tidnorm.cli.options import Column, Source, Target, given, require_model
-from tidnorm.errors import InputError
 
 
 def diagnose(
@@ -34,10 +34,12 @@ def diagnose(
         require_model(Path(model))
     reading = given(text_column=text_column, label_column=label_column, source=source, target=target)
 
-    from tidnorm.diagnostics.diagnose import diagnose
+    from tidnorm.diagnose import diagnose
+    from tidnorm.loading import open_model
     from tidnorm.report.terminal import print_text
 
-    diagnosis = diagnose(**_load(model, data, batches, reading), experiments=experiments)
+    inputs = open_model(model).diagnosis_inputs(data, batches, tell, **reading)
+    diagnosis = diagnose(**inputs, experiments=experiments)
     try:
         for line in str(diagnosis).splitlines():
             print_text(line)
@@ -46,21 +48,3 @@ def diagnose(
             diagnosis.to_html(html)
     if html is not None:
         print_text(f"\nWrote {html}")
-
-
-def _load(model: str, data: Path | None, limit: int, reading: dict[str, str]) -> dict[str, Any]:
-    """The model, its batches and its loss, as `diagnose` takes them."""
-    from tidnorm.experiments.trained import is_trained, load_trained
-
-    if is_trained(model):
-        return load_trained(model).diagnosis_inputs(data, limit, tell, **reading)
-    if data is None or reading:
-        raise InputError(
-            f"{model} is not a model's folder from compare. Pass one of those, or a Hugging Face model "
-            "with a plain text file as DATA and no column or language options."
-        )
-    from tidnorm.pretrained.loading import load_pretrained
-    from tidnorm.pretrained.text import text_batches
-
-    pretrained = load_pretrained(model)
-    return {"model": pretrained.model, "batches": text_batches(pretrained, data, limit)}

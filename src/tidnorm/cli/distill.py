@@ -6,8 +6,8 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option, echo
 
+from tidnorm._core.errors import InputError
 from tidnorm.cli.folding import MaxScale, Untie, folding_options
-from tidnorm.errors import InputError
 
 
 def distill(
@@ -28,7 +28,7 @@ def distill(
     folding = folding_options(max_scale, untie)
     if folding and not fold:
         raise InputError("--max-scale and --untie are options of folding. Leave them out with --no-fold.")
-    from tidnorm.pretrained.job import CHECKPOINT, distill_to_folder
+    from tidnorm.integrations.transformers.distilling import CHECKPOINT, distill_to_folder
     from tidnorm.report.text import visible
 
     logging.getLogger("tidnorm").setLevel(logging.ERROR)  # The report says the same.

@@ -9,7 +9,7 @@ from typing import Any
 from typer import Exit, echo
 from typer.core import TyperGroup
 
-from tidnorm.errors import TidnormError
+from tidnorm._core.errors import TidnormError
 from tidnorm.report.text import visible
 
 _INTERRUPTED = 130  # What a shell reports for Ctrl-C.

@@ -2,7 +2,7 @@
 
 import logging
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -19,18 +19,13 @@ def export(
 ) -> None:
     """Fold a saved model and write it as ONNX, checked in ONNX Runtime."""
     require_model(model)
-    from tidnorm.experiments.trained import is_trained, load_trained
+    from tidnorm.export.onnx import require_free
+    from tidnorm.export.saved import fold_and_export
+    from tidnorm.loading import open_model
     from tidnorm.report.terminal import print_text
-    from tidnorm.surgery.export import require_free
-    from tidnorm.surgery.export_saved import fold_and_export, load_with_example
 
     require_free(out, overwrite)
-    example: Any
-    if is_trained(model):
-        trained = load_trained(model)
-        loaded, example = trained.model, trained.example()
-    else:
-        loaded, example = load_with_example(model)
+    loaded, example = open_model(model).export_inputs()
     logging.getLogger("tidnorm").setLevel(logging.ERROR)  # The reports below say the same.
     reports = fold_and_export(loaded, example, out, overwrite=overwrite, **folding_options(max_scale, untie))
     for line in "\n".join([*reports, f"Wrote {out}"]).splitlines():

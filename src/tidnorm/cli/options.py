@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from tidnorm.errors import InputError
+from tidnorm._core.errors import InputError
 
 _READING = "Reading DATA"
 # What compare, tidnorm.save and save_pretrained leave in a model's folder.

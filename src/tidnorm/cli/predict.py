@@ -7,9 +7,9 @@ from typing import Annotated
 
 from typer import Argument
 
+from tidnorm._core.errors import InputError
 from tidnorm.cli.ending import tell
 from tidnorm.cli.options import require_model
-from tidnorm.errors import InputError
 
 
 def predict(
@@ -21,26 +21,10 @@ def predict(
 ) -> None:
     """Run a saved model on new text or pictures, and print a line for each."""
     require_model(model)
-    from tidnorm.experiments.readers import read_lines, read_pictures
-    from tidnorm.experiments.trained import is_trained, load_trained
+    from tidnorm.loading import open_model
     from tidnorm.report.text import visible
 
-    if is_trained(model):
-        trained = load_trained(model)
-        settings = trained.task.settings
-        if settings.task == "image" and file is None:
-            raise InputError(f"{model} classifies pictures. Pass a picture, a folder or a tar as FILE.")
-        items = (
-            read_pictures(file, settings.image_size)
-            if file and settings.task == "image"
-            else read_lines(file)
-        )
-        typed = {"at_once": 1} if file is None and sys.stdin.isatty() else {}
-        lines = trained.predict(items, tell, **typed)
-    else:
-        from tidnorm.pretrained.predict import predict as predict_pretrained
-
-        lines = predict_pretrained(model, read_lines(file))
+    lines = open_model(model).predict(file, tell)
     if isinstance(sys.stdout, TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # Like the input, whatever the locale.
     line = None

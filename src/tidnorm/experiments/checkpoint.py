@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from tidnorm.errors import InputError
+from tidnorm._core.errors import InputError
+from tidnorm._core.files import atomic_path, reading, versioned
 from tidnorm.experiments.results import CHECKPOINT
-from tidnorm.files import atomic_path
 
 _VERSION = 1
 
@@ -26,21 +26,11 @@ def read_checkpoint(folder: Path, identity: str) -> dict[str, Any] | None:
     path = folder / CHECKPOINT
     if not path.exists():
         return None
-    try:
-        state = torch.load(path, map_location="cpu", weights_only=True)
-        version, found = state["version"], state["identity"]
-    except (
-        RuntimeError,
-        OSError,
-        EOFError,
-        KeyError,
-        ValueError,
-        TypeError,
-        pickle.UnpicklingError,
-    ) as error:
-        raise InputError(f"{path} is damaged. Delete it to train this run from the start.") from error
-    if version > _VERSION:
-        raise InputError(f"{path} was written by a newer tidnorm. Upgrade, or delete it to start again.")
+    with reading(
+        path, "Delete it to train this run from the start.", RuntimeError, EOFError, pickle.UnpicklingError
+    ):
+        state = versioned(torch.load(path, map_location="cpu", weights_only=True), _VERSION, path)
+        found = state["identity"]
     if found != identity:
         raise InputError(f"{path} belongs to other data or settings. Use another folder, or delete it.")
     return state

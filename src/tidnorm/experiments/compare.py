@@ -7,9 +7,9 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
-from tidnorm.errors import InputError, TidnormError
+from tidnorm._core.errors import InputError, TidnormError
 from tidnorm.experiments import processes
-from tidnorm.experiments.readers import Dataset
+from tidnorm.experiments.reports.comparison import print_results, write_report
 from tidnorm.experiments.results import (
     MODELS,
     REPORT,
@@ -22,8 +22,8 @@ from tidnorm.experiments.results import (
 from tidnorm.experiments.run import run
 from tidnorm.experiments.settings import Settings
 from tidnorm.experiments.tasks import prepare
-from tidnorm.report.comparison import write_report
-from tidnorm.report.terminal import print_results, print_text
+from tidnorm.readers import Dataset
+from tidnorm.report.terminal import print_text
 from tidnorm.report.text import count
 
 

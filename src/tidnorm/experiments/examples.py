@@ -95,9 +95,11 @@ def model_inputs(batch: Batch) -> Batch:
     return {name: tensor for name, tensor in batch.items() if name != "labels"}
 
 
-def output_mask(batch: Any) -> Tensor:
-    """The real tokens of a text model's output."""
-    return batch.get("target_mask", batch["mask"])
+def masks_of(
+    mask: Tensor | None = None, target_mask: Tensor | None = None, **_: Any
+) -> dict[str, Tensor | None]:
+    """The mask function of every model here."""
+    return {"decoder.*": mask if target_mask is None else target_mask, "encoder.*": mask}
 
 
 def _moved(columns: dict[str, Tensor], device: torch.device) -> dict[str, Tensor]:

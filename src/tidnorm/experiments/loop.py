@@ -13,14 +13,16 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 
-from tidnorm.diagnostics.monitor import Monitor
+from tidnorm._core.isolation import isolated
+from tidnorm._core.models import device_of
+from tidnorm.diagnose.monitor import Monitor
 from tidnorm.experiments.checkpoint import read_checkpoint, write_checkpoint
 from tidnorm.experiments.examples import Examples
 from tidnorm.experiments.measures import discrepancies
 from tidnorm.experiments.processes import on_main
 from tidnorm.experiments.schedule import batches_of, sample_in_bulk
 from tidnorm.experiments.step import Step
-from tidnorm.experiments.tasks.base import Task, model_device, scoring
+from tidnorm.experiments.tasks.base import Task
 from tidnorm.layers import BalancedBatchNorm
 
 _CURVES = ("step", "train_loss", "valid_loss", "mean_tid", "var_tid")
@@ -59,7 +61,7 @@ class Training:
         return self.task.settings.total_steps
 
     def run(self, on_step: Callable[[int], None]) -> Record:
-        model, settings, device = self.model, self.task.settings, model_device(self.model)
+        model, settings, device = self.model, self.task.settings, device_of(self.model)
         step = Step(model, self.task, self.train, self.accelerator)
         record = self._resume(step)
         valid_batches = list(batches_of(self.valid, sample_in_bulk(self.valid, settings, device), device))
@@ -87,7 +89,7 @@ class Training:
                     continue
 
                 loss = step.take_loss()
-                with scoring(model):
+                with isolated(model):
                     _extend_curves(record, loss, self.task.mean_loss(model, valid_batches), monitor)
                 now = time.perf_counter()
                 record.seconds, counted = record.seconds + now - counted, now

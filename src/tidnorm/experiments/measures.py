@@ -6,13 +6,15 @@ from typing import Any
 
 from torch import nn
 
-from tidnorm.diagnostics.conditioning import conditioning
-from tidnorm.diagnostics.diagnose import diagnose
-from tidnorm.diagnostics.outputs import centred
-from tidnorm.experiments.examples import Batch, Examples, model_inputs, output_mask
+from tidnorm._core.isolation import isolated
+from tidnorm._core.models import device_of
+from tidnorm._core.outputs import centred
+from tidnorm.diagnose.conditioning import conditioning
+from tidnorm.diagnose.diagnosing import diagnose
+from tidnorm.experiments.examples import Batch, Examples, masks_of, model_inputs
 from tidnorm.experiments.schedule import as_in_training, first_batches, in_bulk
 from tidnorm.experiments.settings import Settings
-from tidnorm.experiments.tasks.base import Evaluation, Split, Task, model_device, scoring
+from tidnorm.experiments.tasks.base import Evaluation, Split, Task
 from tidnorm.experiments.tasks.writing import perplexity
 from tidnorm.layers import BatchNorm, batch_statistics, recalibrate
 
@@ -24,9 +26,7 @@ _SAMPLE_TRANSLATIONS = 5
 def discrepancies(model: nn.Module, train: Examples, settings: Settings) -> dict[str, Any]:
     """TID and the gap on training batches, with dropout off."""
     batches = _training_inputs(model, train, settings, _PROBED_BATCHES)
-    found = diagnose(
-        model, batches, output_fn=centred, experiments=False, mask_fn=output_mask if train.sequences else None
-    )
+    found = diagnose(model, batches, output_fn=centred, experiments=False, mask=masks_of)
     layers = {
         name: {"mean_tid": layer.mean_tid, "var_tid": layer.var_tid}
         for name, layer in found.layers.items()
@@ -42,7 +42,7 @@ def measure(
     settings, reported = task.settings, test or valid
 
     def evaluate(model: nn.Module, split: Split) -> Evaluation:
-        return task.evaluate(model, split, in_bulk(split.examples, settings, model_device(model)), scoring)
+        return task.evaluate(model, split, in_bulk(split.examples, settings, device_of(model)), isolated)
 
     def scores(evaluation: Evaluation, key: str) -> dict[str, float]:
         beside = {"perplexity": perplexity(evaluation.loss)} if settings.task == "translate" else {}
@@ -74,10 +74,10 @@ def measure(
             recalibrate(copy, _training_inputs(model, train, settings, _RECALIBRATING_BATCHES))
             results |= scores(evaluate(copy, reported), "{}_recalibrated")
     if settings.conditioning:
-        found = conditioning(model, _training_inputs(model, train, settings, _PROBED_BATCHES))
+        found = conditioning(model, _training_inputs(model, train, settings, _PROBED_BATCHES), masks_of)
         results["conditioning"] = {name: layer._asdict() for name, layer in found.items()}
     return results
 
 
 def _training_inputs(model: nn.Module, train: Examples, settings: Settings, count: int) -> list[Batch]:
-    return [model_inputs(batch) for batch in first_batches(train, settings, count, model_device(model))]
+    return [model_inputs(batch) for batch in first_batches(train, settings, count, device_of(model))]

@@ -3,11 +3,11 @@
 from pathlib import Path
 from typing import Any
 
-from tidnorm.errors import InputError
-from tidnorm.experiments.docstrings import docstring_dataset
+from tidnorm._core.errors import InputError
 from tidnorm.experiments.presets import DEFAULT_NORMS, settings_for
-from tidnorm.experiments.readers import Dataset, read_dataset
 from tidnorm.experiments.settings import Settings
+from tidnorm.readers import Dataset, read_dataset
+from tidnorm.readers.docstrings import docstring_dataset
 
 
 def plan_comparison(

@@ -6,7 +6,7 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
-from tidnorm.errors import InputError
+from tidnorm._core.errors import InputError
 from tidnorm.experiments.settings import Settings
 
 DEFAULT_NORMS = ["ln", "bn", "rbn", "balanced"]

@@ -8,7 +8,7 @@ from accelerate import Accelerator, AutocastKwargs, DistributedDataParallelKwarg
 from accelerate.state import AcceleratorState, GradientState
 from accelerate.utils import broadcast_object_list, gather_object
 
-from tidnorm.errors import InputError, TidnormError
+from tidnorm._core.errors import InputError, TidnormError
 from tidnorm.experiments.settings import Settings
 
 T = TypeVar("T")

@@ -8,8 +8,8 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from tidnorm.errors import InputError
-from tidnorm.files import write_text
+from tidnorm._core.errors import InputError
+from tidnorm._core.files import write_text
 
 RESULTS, REPORT, MODELS, CHECKPOINT = "results.json", "report.html", "models", "checkpoint.pt"
 VERSION = 1

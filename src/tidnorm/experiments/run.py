@@ -2,18 +2,17 @@
 
 import json
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import torch
-from rich.console import Console
-from rich.progress import Progress
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from tidnorm.errors import TidnormError
+from tidnorm._core.errors import TidnormError
+from tidnorm._core.progress import progress_bar
 from tidnorm.experiments import processes
 from tidnorm.experiments.loop import Training
 from tidnorm.experiments.measures import measure
@@ -64,7 +63,10 @@ def run(
     training = Training(model, task, train, valid.examples, accelerator, folder, identity)
 
     title = f"{settings.norm}, seed {settings.seed}"
-    with sdpa_kernel(_ATTENTION), _bar(title, steps, progress and accelerator.is_main_process) as on_step:
+    with (
+        sdpa_kernel(_ATTENTION),
+        progress_bar(title, steps, progress and accelerator.is_main_process) as on_step,
+    ):
         record = training.run(on_step)
         trained = time.perf_counter()
         measured = None if record.diverged else measure(model, task, train, valid, test)
@@ -108,14 +110,3 @@ def _failure(step: int, in_training: bool) -> str:
     if in_training:
         return f"The training loss was no longer finite by step {step}. Lower learning_rate."
     return "The loss is not finite in eval mode. Lower learning_rate, or raise batch_size."
-
-
-@contextmanager
-def _bar(title: str, steps: int, shown: bool) -> Iterator[Callable[[int], None]]:
-    console = Console(stderr=True)
-    if not (shown and console.is_terminal):
-        yield lambda step: None
-        return
-    with Progress(console=console, transient=True, refresh_per_second=4) as bar:
-        row = bar.add_task(title, total=steps)
-        yield lambda step: bar.update(row, completed=step)

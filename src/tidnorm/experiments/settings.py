@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, fields
 from typing import Any, Literal, get_args, get_origin
 
-from tidnorm.errors import InputError
+from tidnorm._core.errors import InputError
 
 TaskName = Literal["tag", "classify", "lm", "translate", "image"]
 NormName = Literal["ln", "rms", "bn", "rbn", "balanced", "brn", "powernorm", "mabn", "dyt"]

@@ -11,10 +11,11 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 
-from tidnorm.errors import InputError
+from tidnorm._core.errors import InputError
+from tidnorm._core.models import device_of
 from tidnorm.experiments.examples import Batch, Examples
 from tidnorm.experiments.schedule import bucket, learning_rates, training_rows
-from tidnorm.experiments.tasks.base import Task, label_count, model_device
+from tidnorm.experiments.tasks.base import Task, label_count
 from tidnorm.layers import BatchNorm, RegularizedBatchNorm, penalty
 
 Shape = tuple[int, ...]  # The rows of a batch, then the length of each of its sequences.
@@ -35,7 +36,7 @@ class Step:
     """Call it with 0, 1, 2, ... inside `running()`. Several processes each take a share of every batch."""
 
     def __init__(self, model: nn.Module, task: Task, examples: Examples, accelerator: Accelerator) -> None:
-        settings, device = task.settings, model_device(model)
+        settings, device = task.settings, device_of(model)
         self._task, self._examples, self._accelerator, self._device = task, examples, accelerator, device
         steps = settings.total_steps
         on_gpu, alone = device.type == "cuda", accelerator.num_processes == 1

@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from tidnorm.errors import import_extra
+from tidnorm._core.errors import import_extra
+from tidnorm.convert.install import Origin
 from tidnorm.integrations.run import Run
 from tidnorm.layers import penalty
-from tidnorm.surgery.install import swapped
 
 if TYPE_CHECKING:
     import transformers
@@ -82,7 +82,7 @@ def _exempt_swapped_norms_from_decay() -> None:
         callbacks = getattr(getattr(trainer, "callback_handler", None), "callbacks", ())
         if not any(isinstance(callback, TidnormCallback) for callback in callbacks):
             return stock(trainer, model)
-        exempt = {name for name, (_, origin) in swapped(model).items() if origin.is_layer_norm}
+        exempt = {name for name, origin in Origin.all_in(model).items() if origin.is_layer_norm}
         return [name for name in stock(trainer, model) if name.rpartition(".")[0] not in exempt]
 
     transformers.Trainer.get_decay_parameter_names = get_decay_parameter_names

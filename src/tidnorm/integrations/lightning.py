@@ -3,7 +3,7 @@
 import math
 from typing import TYPE_CHECKING, Any
 
-from tidnorm.errors import import_extra
+from tidnorm._core.errors import import_extra
 from tidnorm.integrations.run import Run
 
 if TYPE_CHECKING:

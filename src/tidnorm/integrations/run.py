@@ -4,8 +4,8 @@ from contextlib import ExitStack
 
 from torch import nn
 
-from tidnorm.diagnostics.monitor import Monitor
-from tidnorm.errors import InputError
+from tidnorm._core.errors import InputError
+from tidnorm.diagnose.monitor import Monitor
 from tidnorm.layers import BalancedBatchNorm, BatchNorm, Norm
 
 

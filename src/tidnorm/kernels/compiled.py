@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed import ProcessGroup
 
+from tidnorm._core.internals import process_group_named
 from tidnorm.kernels import dispatch, distributed, reference
 from tidnorm.kernels.contract import BIAS_GRAD, PENALTY, SLOPE, STATS_ROWS, WEIGHT_GRAD, Rule, State
 
@@ -25,14 +25,14 @@ _library.define(
 )
 
 
-def _group(name: Any) -> ProcessGroup:
-    return torch.distributed.distributed_c10d._resolve_process_group(name)
-
-
 def _forward_rule(x: Tensor, mask: Tensor | None, *rest: Any) -> Tensor:
     *buffers, numbers, name = rest
     state, rule = State(*buffers), Rule(*numbers)
-    group = _group(name) if name is not None and distributed.must_pool(state.counters, rule) else None
+    group = (
+        process_group_named(name)
+        if name is not None and distributed.must_pool(state.counters, rule)
+        else None
+    )
     mask = None if mask is None else mask.contiguous()
     return dispatch.forward(x, mask, None, None, state, rule, group, None)
 
@@ -48,7 +48,9 @@ def _backward_rule(
 ) -> Tensor:
     *buffers, numbers, name = rest
     state = State(*buffers)
-    group = _group(name) if name is not None and distributed.pooled_last(state.counters) else None
+    group = (
+        process_group_named(name) if name is not None and distributed.pooled_last(state.counters) else None
+    )
     mask = None if mask is None else mask.contiguous()
     return dispatch.backward(dy, x, mask, stats, weight, penalty_grad, state, Rule(*numbers), group, None)
 

@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from tidnorm.errors import TidnormError
+from tidnorm._core.errors import TidnormError
+from tidnorm._core.internals import direct_apply
 from tidnorm.kernels import dispatch
 from tidnorm.kernels.contract import BIAS_GRAD, PENALTY, WEIGHT_GRAD, Rule, State
 
 
 @dataclass(slots=True)
-class Call:
+class TrainingPass:
     """One training pass of one layer, from its forward to its backward."""
 
     prior: State  # read by the forward pass
@@ -29,7 +30,12 @@ class Call:
 class _Normalize(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, mask: Tensor | None, weight: Tensor | None, bias: Tensor | None, call: Call
+        ctx: Any,
+        x: Tensor,
+        mask: Tensor | None,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        call: TrainingPass,
     ) -> Tensor | tuple[Tensor, Tensor]:
         y = torch.empty_like(x, memory_format=torch.contiguous_format)
         call.stats = dispatch.forward(x, mask, weight, bias, call.prior, call.rule, call.group, y)
@@ -60,5 +66,4 @@ class _Normalize(torch.autograd.Function):
         return dx, None, dweight, grads[BIAS_GRAD] if needs_dbias else None, None
 
 
-# `Function.apply` only adds support for `setup_context` and torch.func, and takes a tenth of a small call.
-normalize: Any = super(torch.autograd.Function, _Normalize).apply  # type: ignore[attr-defined]
+normalize = direct_apply(_Normalize)

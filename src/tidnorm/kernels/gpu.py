@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from tidnorm._core.internals import current_gpu, relaunch
 from tidnorm.kernels import gpu_rows
 from tidnorm.kernels.contract import SLOPE, STATS_ROWS, Rule, State, row_stride
 
@@ -57,21 +58,16 @@ class _Plan:
         self, programs: int, tensors: tuple[Tensor | None, ...], numbers: tuple[float, ...], *constants: int
     ) -> None:
         """Triton's own dispatch costs more than a small input's kernel, so only the first launch takes it."""
-        if self.device >= 0 and torch._C._cuda_getDevice() != self.device:
+        if self.device >= 0 and current_gpu() != self.device:
             with torch.cuda.device(self.device):
                 return self.launch(programs, tensors, numbers, *constants)
         addresses = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
         # Only x and dy can be views at odd addresses, and they come first.
         alignment = (addresses[0] or 0) % 16, (addresses[1] or 0) % 16
         key = (alignment, constants, *[None if tensor is None else tensor.dtype for tensor in tensors])
-        compiled = self._compiled.get(key)
-        if compiled is None:
-            grid = (self.blocks, programs)
+        compiled, grid = self._compiled.get(key), (self.blocks, programs)
+        if compiled is None or not relaunch(compiled, grid, self.device, *addresses, *numbers, *constants):
             self._compiled[key] = self.kernel[grid](*tensors, *numbers, *constants, num_warps=self.warps)
-        else:
-            stream = torch._C._cuda_getCurrentRawStream(self.device)
-            header = stream, compiled.function, compiled.packed_metadata, None, None, None  # No launch hooks.
-            compiled.run(self.blocks, programs, 1, *header, *addresses, *numbers, *constants)
         return None
 
 

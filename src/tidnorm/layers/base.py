@@ -6,7 +6,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from tidnorm.errors import InputError, MaskError
+from tidnorm._core.errors import InputError, MaskError
+from tidnorm._core.internals import table
+from tidnorm.layers.nested import on_tokens
 
 
 class Norm(nn.Module):
@@ -43,12 +45,14 @@ class Norm(nn.Module):
         self.num_features = num_features
         self.channels_first = channels_first
         self.weight_offset = float(weight_offset)
-        self.mask_source: Callable[[Tensor], Tensor | None] | None = None
+        self.mask_source: Any = None  # A `masks.MaskSource`, in a converted model.
         zeros = torch.zeros(num_features, device=device, dtype=dtype)
         self.register_parameter("weight", nn.Parameter(zeros + (1 - weight_offset)) if affine else None)
         self.register_parameter("bias", nn.Parameter(zeros) if affine and bias else None)
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+        if x.is_nested:
+            return on_tokens(self, x, mask)
         if (
             x.dim() < 1 + self.channels_first
             or x.shape[1 if self.channels_first else -1] != self.num_features
@@ -59,6 +63,8 @@ class Norm(nn.Module):
             )
         tokens = x.movedim(1, -1) if self.channels_first else x
         y = self._normalize(tokens, self.resolve_mask(tokens, mask) if self.training else None)
+        if self.training and self.mask_source is not None and not torch.compiler.is_compiling():
+            self.mask_source.watch(y)
         if not self.channels_first:
             return y
         y = y.movedim(-1, 1)
@@ -121,13 +127,14 @@ class Norm(nn.Module):
             raise InputError(f"{self.name}: {option} must be {expected}, not {value!r}.")
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        before = dict(self._buffers)
+        buffers = table(self, "buffers")
+        before = dict(buffers)
         super()._apply(fn, recurse)
         for key, old in before.items():
-            new = self._buffers[key]
+            new = buffers[key]
             if old is None or new is None or new.dtype == old.dtype:
                 continue
             # A running mean in 16 bits stalls, and `Module.type` would cast the counters too.
             if not (old.is_floating_point() and new.dtype in (torch.float32, torch.float64)):
-                self._buffers[key] = old.to(new.device)
+                buffers[key] = old.to(new.device)
         return self

@@ -8,11 +8,12 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn import functional as F
 
-from tidnorm.errors import InputError, TidnormError
+from tidnorm._core.errors import InputError, TidnormError
+from tidnorm._core.internals import recomputing, table
 from tidnorm.kernels import Moments, compiled, distributed, eager, reference
 from tidnorm.kernels.contract import COUNT, FROZEN, MEAN, PASSES, SKIPPED, VAR, Rule, State
 from tidnorm.layers.base import Norm
-from tidnorm.layers.history import History, recomputing
+from tidnorm.layers.history import History
 
 
 class BatchNorm(Norm):
@@ -55,6 +56,7 @@ class BatchNorm(Norm):
         self.register_buffer("counters", torch.zeros(3, device=device, dtype=torch.int64))
         self.register_buffer("tid_sums", torch.zeros(3, device=device, dtype=dtype), persistent=False)
         self._history = History()
+        self.known_frozen = False  # What `frozen` last said, for code that cannot wait for the device.
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         memo[id(self.sync)] = self.sync  # A process group cannot be copied, and `fold` copies the model.
@@ -65,7 +67,8 @@ class BatchNorm(Norm):
     @property
     def frozen(self) -> bool:
         """Whether training uses the running statistics. Like the two counts, it waits for the device."""
-        return bool(self.counters[FROZEN])
+        self.known_frozen = bool(self.counters[FROZEN])
+        return self.known_frozen
 
     @property
     def passes(self) -> int:
@@ -88,7 +91,7 @@ class BatchNorm(Norm):
     def freeze(self) -> None:
         """Train on the running statistics from now on, and stop updating them."""
         self.counters[FROZEN] = 1
-        distributed.forget_phase(self.counters)
+        self._note_phase()
 
     def take_tid(self) -> Tensor:
         """Return and clear three sums over the training passes: of mean TID, of variance TID, and of 1."""
@@ -104,18 +107,19 @@ class BatchNorm(Norm):
         return scale, shift if self.bias is None else shift + self.bias
 
     def options(self) -> dict[str, Any]:
-        return {"eps": self.eps, "momentum": self.momentum, **super().options()}
+        sync = self.sync if isinstance(self.sync, bool) else None  # A process group is no plain data.
+        return {"eps": self.eps, "momentum": self.momentum, "sync": sync, **super().options()}
 
     def reset_parameters(self) -> None:
         super().reset_parameters()
         for buffer in self._state():
             buffer.zero_()
         self.running_var.fill_(1)
-        distributed.forget_phase(self.counters)
+        self._note_phase()
 
     def process_group(self) -> dist.ProcessGroup | None:
         """The ranks to pool over, or None for this one alone."""
-        if self.sync is False or not (dist.is_available() and dist.is_initialized()):
+        if self.sync is False or self.known_frozen or not (dist.is_available() and dist.is_initialized()):
             return None
         if self.sync is None and dist.get_world_size() > 1:
             raise TidnormError(
@@ -125,11 +129,15 @@ class BatchNorm(Norm):
         group = dist.group.WORLD if self.sync is None or self.sync is True else self.sync
         return group if dist.get_world_size(group) > 1 else None
 
+    def _note_phase(self) -> None:
+        distributed.forget_phase(self.counters)
+        self.known_frozen = not self.counters.is_meta and self.frozen
+
     def _rule(self) -> Rule:
         return Rule(self.eps, self.momentum)
 
     def _state(self) -> State:
-        buffers: dict[str, Any] = self._buffers  # Attribute access to a buffer is ten times slower.
+        buffers = table(self, "buffers")  # Attribute access to a buffer is ten times slower.
         return State(
             buffers["running_mean"],
             buffers["running_var"],
@@ -157,7 +165,7 @@ class BatchNorm(Norm):
         prior = self._history.prior_for_recomputing(state) if again else state
         if group is not None and not distributed.must_pool(prior.counters, rule):
             group = None
-        call = eager.Call(prior, state, rule, group)
+        call = eager.TrainingPass(prior, state, rule, group)
         y = self._run(x, mask, weight, bias, call)
         if not again:
             self._history.add(call)
@@ -167,7 +175,12 @@ class BatchNorm(Norm):
         return y
 
     def _run(
-        self, x: Tensor, mask: Tensor | None, weight: Tensor | None, bias: Tensor | None, call: eager.Call
+        self,
+        x: Tensor,
+        mask: Tensor | None,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        call: eager.TrainingPass,
     ) -> Tensor:
         return eager.normalize(x, mask, weight, bias, call)
 
@@ -207,7 +220,7 @@ class BatchNorm(Norm):
             if not state_dict[f"{prefix}num_batches_tracked"]:
                 state_dict[f"{prefix}num_batches_tracked"] = (mean.any() | (var != 1).any()).long()
         super()._load_from_state_dict(state_dict, prefix, *args)
-        distributed.forget_phase(self.counters)
+        self._note_phase()
 
 
 class MaskedBatchNorm(BatchNorm):

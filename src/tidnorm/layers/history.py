@@ -1,39 +1,19 @@
 """What a layer remembers of its eager training calls, so that checkpointing recomputes the same function."""
 
-from typing import Any
-
 import torch
 
+from tidnorm._core.models import Transient
 from tidnorm.kernels.contract import State
-from tidnorm.kernels.eager import Call
+from tidnorm.kernels.eager import TrainingPass
 
 
-def recomputing() -> bool:
-    """Whether this forward pass runs inside a backward pass, as activation checkpointing's does."""
-    return torch._C._current_graph_task_id() != -1
-
-
-def learning() -> bool:
-    """Whether a backward pass can follow this forward pass."""
-    # Reentrant checkpointing runs its first pass inside an autograd function, where both kinds of
-    # differentiation are off. Under `no_grad` only one is.
-    return torch.is_grad_enabled() or not (
-        torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()
-    )
-
-
-class History:
-    """A copy or a pickle starts afresh."""
-
+class History(Transient):
     def __init__(self) -> None:
-        self.last: Call | None = None
+        self.last: TrainingPass | None = None
         self._shared_prior: State | None = None
         self._recomputed = False
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return History, ()
-
-    def add(self, call: Call) -> None:
+    def add(self, call: TrainingPass) -> None:
         """Note a first forward pass."""
         # With two forwards before one backward, the later one's backward moves the buffers before the
         # earlier one is recomputed.

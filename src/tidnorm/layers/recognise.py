@@ -1,12 +1,13 @@
 """Finds LayerNorm and RMSNorm by what a module computes, whatever its class or its parameters' names."""
 
-import copy
 import inspect
 from dataclasses import dataclass
 from itertools import permutations
 
 import torch
 from torch import Tensor, nn
+
+from tidnorm._core.internals import with_tensors
 
 _WIDTH_ATTRIBUTES = ("normalized_shape", "dim", "hidden_size", "d_model", "features")
 _LAST_AXIS = 3  # A `dim` up to this names an axis, not a width.
@@ -87,12 +88,8 @@ def _run(module: nn.Module, values: dict[str, Tensor], x: Tensor) -> Tensor | No
     """The module's output with other weights, past its hooks. None if it does not map `x` to its like."""
     device = next((p.device for p in module.parameters() if not p.is_meta), x.device)
     try:
-        stand_in = copy.copy(module)
-        vars(stand_in).update(
-            training=False,
-            _parameters=module._parameters | {name: value.to(device) for name, value in values.items()},
-            _buffers=copy.deepcopy(module._buffers),
-        )
+        stand_in = with_tensors(module, {name: value.to(device) for name, value in values.items()})
+        stand_in.training = False
         with torch.no_grad(), torch.autocast(device.type, enabled=False):
             y = type(module).forward(stand_in, x.to(device, copy=True))
     except Exception:  # Any module at all may be asked, and most take other inputs.

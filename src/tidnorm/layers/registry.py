@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from tidnorm.errors import InputError
+from tidnorm._core.errors import InputError
 from tidnorm.layers.balanced import BalancedBatchNorm
 from tidnorm.layers.base import Norm
 from tidnorm.layers.batchnorm import MaskedBatchNorm

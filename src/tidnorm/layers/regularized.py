@@ -5,27 +5,25 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tidnorm.errors import InputError, TidnormError
+from tidnorm._core.errors import InputError, TidnormError
+from tidnorm._core.internals import learning, recomputing
+from tidnorm._core.models import Transient
 from tidnorm.kernels import eager
 from tidnorm.kernels.contract import Rule
 from tidnorm.layers.batchnorm import BatchNorm
-from tidnorm.layers.history import learning, recomputing
 
 _STEPS_WITHOUT_PENALTY = 3
 _EAGER_PASSES = 1024  # Passes whose penalties may wait, if no backward pass says that a step is over.
 _COMPILED_PASSES = 5  # Each count is another graph, and torch allows eight.
 
 
-class _Penalties:
-    """The penalties that wait for `penalty`. A copy or a pickle starts afresh."""
+class _Penalties(Transient):
+    """The penalties that wait for `penalty`."""
 
     def __init__(self) -> None:
         self.values: list[Tensor] = []
-        self.calls: list[eager.Call] = []
+        self.calls: list[eager.TrainingPass] = []
         self.detached: list[Tensor] = []  # from the first passes of reentrant checkpointing
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Penalties, ()
 
 
 class RegularizedBatchNorm(BatchNorm):
@@ -67,7 +65,12 @@ class RegularizedBatchNorm(BatchNorm):
         return Rule(self.eps, self.momentum, 0.0, self.mean_weight, std_weight, var_weight)
 
     def _run(
-        self, x: Tensor, mask: Tensor | None, weight: Tensor | None, bias: Tensor | None, call: eager.Call
+        self,
+        x: Tensor,
+        mask: Tensor | None,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        call: eager.TrainingPass,
     ) -> Tensor:
         waiting = self._waiting
         if (again := recomputing()) or not learning():

@@ -3,20 +3,19 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from inspect import signature
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm as StockBatchNorm
 
-from tidnorm.batches import Batch, accepted, arguments, check_iterable, device_of, evaluating
-from tidnorm.errors import InputError
+from tidnorm._core.batches import Batch, call, check_iterable
+from tidnorm._core.errors import InputError
+from tidnorm._core.internals import StockBatchNorm, copy_each
+from tidnorm._core.isolation import isolated, override
 from tidnorm.kernels import distributed, moments, reference
 from tidnorm.kernels.contract import PASSES
 from tidnorm.layers.base import Norm
 from tidnorm.layers.batchnorm import BatchNorm
-from tidnorm.wrappers import unwrap
 
 
 def freeze(model: nn.Module) -> None:
@@ -36,33 +35,26 @@ def align_clocks(layers: Sequence[nn.Module]) -> None:
             counters = layer.counters
             clocks.setdefault(counters.device, []).append(counters[PASSES])
     for passes in clocks.values():
-        torch._foreach_copy_(passes, [torch.stack(passes).max()] * len(passes))
+        copy_each(passes, [torch.stack(passes).max()] * len(passes))
 
 
 @contextmanager
-def batch_statistics(model: nn.Module) -> Iterator[None]:
+def batch_statistics(model: nn.Module) -> Iterator[ExitStack]:
     """Run the norms as in training and the rest in eval mode, with no gradient, update or collective."""
-    with ExitStack() as stack:
-        stack.enter_context(evaluating(model))
-        stack.enter_context(torch.no_grad())
-
-        def override(layer: nn.Module, name: str, value: object) -> None:
-            stack.callback(setattr, layer, name, getattr(layer, name))
-            setattr(layer, name, value)
-
+    with isolated(model) as stack:
         for layer in model.modules():
             if isinstance(layer, Norm | StockBatchNorm):
                 layer.training = True
             if isinstance(layer, BatchNorm):
-                override(layer, "sync", False)
+                override(stack, layer, "sync", False)
             elif isinstance(layer, StockBatchNorm):
                 # Without running statistics a stock layer uses the batch's, and SyncBatchNorm in eval
                 # mode does so without communicating.
-                override(layer, "track_running_stats", False)
-                override(layer, "running_mean", None)
-                override(layer, "running_var", None)
+                override(stack, layer, "track_running_stats", False)
+                override(stack, layer, "running_mean", None)
+                override(stack, layer, "running_var", None)
                 layer.training = not isinstance(layer, nn.SyncBatchNorm)
-        yield
+        yield stack
 
 
 def recalibrate(model: nn.Module, batches: Iterable[Batch]) -> None:
@@ -73,7 +65,6 @@ def recalibrate(model: nn.Module, batches: Iterable[Batch]) -> None:
     been trained to its statistics. Nothing changes if the pass fails.
     """
     check_iterable(batches)
-    forward, device = signature(unwrap(model).forward).parameters, device_of(model)
     layers: dict[str, Any] = {
         name or type(layer).__name__: layer
         for name, layer in model.named_modules()
@@ -102,14 +93,11 @@ def recalibrate(model: nn.Module, batches: Iterable[Batch]) -> None:
             part = torch.stack(torch.broadcast_tensors(*seen)).cpu().double()
             totals[name] = torch.stack(reference.merge(torch.cat([totals[name], part[None]])))[None]
 
-    with ExitStack() as stack:
-        stack.enter_context(batch_statistics(model))
-        stack.enter_context(torch.compiler.set_stance("force_eager"))
+    with batch_statistics(model) as stack:
         for name, layer in layers.items():
             stack.enter_context(layer.register_forward_pre_hook(partial(add_batch, name), with_kwargs=True))
         for batch in batches:
-            args, kwargs = accepted(forward, *arguments(batch, device))
-            model(*args, **kwargs)
+            call(model, batch)
 
     for name, group in groups.items():
         if group is not None:

@@ -30,7 +30,7 @@ def diagnosis_text(data: Data) -> str:
         if finding["found"]:
             blocks.append(f"{finding['title']}\n{_wrapped(finding['evidence'], '  ', '  ')}")
     if "small_batch" in data["causes"]:
-        blocks.append(_aligned(_batch_size_table(data)))
+        blocks.append(_batch_size_table(data).plain())
     blocks += [_wrapped(note, "Note: ", "  ") for note in data["notes"]]
     blocks.append("\n".join(["What to do", *(_wrapped(step, "- ", "  ") for step in data["advice"])]))
     return visible("\n\n".join(blocks))
@@ -97,21 +97,9 @@ def _weight(layer: Data) -> float:
 
 def _shortened(table: Table, weights: list[float]) -> str:
     kept = sorted(sorted(range(len(weights)), key=lambda row: -weights[row])[:_MOST_ROWS])
-    text = _aligned(Table(table.header, [table.rows[row] for row in kept]))
+    text = Table(table.header, [table.rows[row] for row in kept]).plain()
     hidden = len(weights) - len(kept)
     return f"{text}\n... and {count(hidden, 'lesser layer')}; to_html shows all." if hidden else text
-
-
-def _aligned(table: Table) -> str:
-    rows = [[visible(str(cell)).replace(MISSING, "-") for cell in row] for row in [table.header, *table.rows]]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join(
-        "  ".join(
-            cell.ljust(width) if index < table.text_columns else cell.rjust(width)
-            for index, (cell, width) in enumerate(zip(row, widths, strict=True))
-        )
-        for row in rows
-    )
 
 
 def _wrapped(text: str, first: str = "", later: str = "") -> str:

@@ -5,7 +5,7 @@ from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from tidnorm import __version__
-from tidnorm.files import write_text
+from tidnorm._core.files import write_text
 from tidnorm.report.plots import inline_svg
 from tidnorm.report.text import number, percent, visible
 

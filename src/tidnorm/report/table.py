@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tidnorm.report.text import visible
+from tidnorm.report.text import MISSING, visible
 
 
 class Cell(NamedTuple):
@@ -29,6 +29,16 @@ class Table:
     @property
     def cells(self) -> list[list[Cell]]:
         return [[cell if isinstance(cell, Cell) else Cell(cell) for cell in row] for row in self.rows]
+
+    def plain(self) -> str:
+        rows = [
+            [visible(str(cell)).replace(MISSING, "-") for cell in row] for row in [self.header, *self.rows]
+        ]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        formats = [
+            f"{'<' if index < self.text_columns else '>'}{width}" for index, width in enumerate(widths)
+        ]
+        return "\n".join("  ".join(map(format, row, formats)).rstrip() for row in rows)
 
     def markdown(self) -> str:
         rule = ["---" if index < self.text_columns else "--:" for index in range(len(self.header))]

@@ -1,16 +1,12 @@
-"""Results in the terminal."""
+"""Text and tables in the terminal."""
 
 import sys
-from collections.abc import Mapping
-from typing import Any
 
 from rich import box
 from rich.console import Console
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from tidnorm.report.comparison import describe, summary_table
-from tidnorm.report.conclusion import comparisons, conclude
 from tidnorm.report.table import Table
 from tidnorm.report.text import visible
 
@@ -52,16 +48,3 @@ def print_table(table: Table) -> None:
     for row in rows:
         drawn.add_row(*row)
     Console(width=total + 2).print(drawn)
-
-
-def print_results(results: Mapping[str, Any]) -> None:
-    """Print each placement's table, then its conclusion."""
-    for comparison in comparisons(results):
-        conclusion = conclude(comparison)
-        print_text(f"\n{describe(comparison.data, comparison.runs)}\n", "bold")
-        print_table(summary_table(comparison))
-        print_text(f"\n{conclusion.headline}", "bold")
-        for finding in conclusion.findings:
-            print_text(finding)
-        for warning in conclusion.warnings:
-            print_text(warning, "yellow")

@@ -9,7 +9,7 @@ import pytest
 from support.datafiles import delimited, reviews, save
 from support.made_up_runs import made_up_run
 
-from tidnorm.errors import InputError
+from tidnorm._core.errors import InputError
 from tidnorm.experiments.study import command, plan
 from tidnorm.experiments.study.command import rebuild_reports, run_studies
 from tidnorm.experiments.study.execute import Ended

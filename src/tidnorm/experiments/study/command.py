@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from tidnorm.errors import InputError, TidnormError
+from tidnorm._core.errors import InputError, TidnormError
+from tidnorm.experiments.reports.outcomes import Study, run_keys
+from tidnorm.experiments.reports.study import print_study, write_study
 from tidnorm.experiments.study.execute import Ended, execute
 from tidnorm.experiments.study.plan import Job, Planner
 from tidnorm.experiments.study.spec import read_spec
 from tidnorm.experiments.study.store import Store
-from tidnorm.report.outcomes import Study, run_keys
-from tidnorm.report.study import print_study, write_study
 from tidnorm.report.terminal import print_text
 from tidnorm.report.text import count, number
 

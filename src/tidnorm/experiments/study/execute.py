@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tidnorm.errors import TidnormError
+from tidnorm._core.errors import TidnormError
 from tidnorm.experiments.study.plan import Job
 from tidnorm.experiments.study.pool import Pool
 from tidnorm.experiments.study.store import Store

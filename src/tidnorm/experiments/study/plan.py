@@ -9,7 +9,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from tidnorm.errors import InputError
+from tidnorm._core.errors import InputError
 from tidnorm.experiments.presets import settings_for
 from tidnorm.experiments.settings import Settings
 from tidnorm.experiments.study.sources import Source, find_source, summarise

@@ -14,7 +14,7 @@ from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from typing import Any, NamedTuple, Self
 
-from tidnorm.errors import TidnormError
+from tidnorm._core.errors import TidnormError
 
 
 class Outcome(NamedTuple):

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tidnorm.errors import InputError
-from tidnorm.experiments.docstrings import docstring_dataset
-from tidnorm.experiments.readers import Dataset, read_dataset
+from tidnorm._core.errors import InputError
 from tidnorm.experiments.study.spec import BUILT_IN_DATA, READER_OPTIONS, Options
+from tidnorm.readers import Dataset, read_dataset
+from tidnorm.readers.docstrings import docstring_dataset
 
 
 @dataclass(frozen=True)

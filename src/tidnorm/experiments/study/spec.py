@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tidnorm.errors import InputError
+from tidnorm._core.errors import InputError
 from tidnorm.experiments.presets import DEFAULT_NORMS
-from tidnorm.experiments.readers.text import read_text
-from tidnorm.report.study_plots import PLOTS
+from tidnorm.experiments.reports.study_plots import PLOTS
+from tidnorm.readers.text import read_text
 
 BUILT_IN_DATA = "docstrings"
 READER_OPTIONS = ("path", "task", "text_column", "label_column", "source", "target")

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from tidnorm import __version__
-from tidnorm.errors import InputError
-from tidnorm.files import write_text
+from tidnorm._core.errors import InputError
+from tidnorm._core.files import reading, versioned, write_text
 
 FORMAT_VERSION = 1
 RUNS, CHECKPOINTS, PLAN = "runs", ".checkpoints", "plan.json"
@@ -21,13 +21,9 @@ def _write(path: Path, content: dict[str, Any]) -> None:
 
 
 def _read(path: Path, needed: str) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-        if content["version"] <= FORMAT_VERSION:
-            return {needed: content[needed], **content}
-    except (ValueError, KeyError, TypeError) as error:
-        raise InputError(f"{path} is damaged. Restore it, or remove it and run the study again.") from error
-    raise InputError(f"{path} was written by a newer tidnorm. Upgrade to read it.")
+    with reading(path, "Restore it, or remove it and run the study again."):
+        content = versioned(json.loads(path.read_bytes()), FORMAT_VERSION, path)
+        return {needed: content[needed], **content}
 
 
 def _rounded(value: Any) -> Any:

@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from tidnorm.errors import InputError
+from tidnorm._core.errors import InputError
 from tidnorm.experiments.examples import Examples
-from tidnorm.experiments.readers import Dataset
 from tidnorm.experiments.settings import Settings
 from tidnorm.experiments.tasks.base import Split, Task
 from tidnorm.experiments.tasks.classify import Classify
@@ -12,6 +11,7 @@ from tidnorm.experiments.tasks.image import Image
 from tidnorm.experiments.tasks.lm import LanguageModelling
 from tidnorm.experiments.tasks.tag import Tag
 from tidnorm.experiments.tasks.translate import Translate
+from tidnorm.readers import Dataset
 
 TASKS: dict[str, type[Task]] = {
     "tag": Tag,

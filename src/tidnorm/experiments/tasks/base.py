@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from itertools import cycle, islice
 from typing import Any, ClassVar, NamedTuple
@@ -13,14 +13,14 @@ import torch
 from tokenizers import Tokenizer
 from torch import Tensor, nn
 
-from tidnorm.batches import device_of, evaluating
+from tidnorm._core.models import device_of
 from tidnorm.experiments.examples import IGNORED, Batch, Examples, Rows, model_inputs
 from tidnorm.experiments.losses import cross_entropy
 from tidnorm.experiments.models import build_model
-from tidnorm.experiments.readers import Dataset
 from tidnorm.experiments.schedule import batches_of, in_bulk
 from tidnorm.experiments.settings import Settings
 from tidnorm.experiments.vocabulary import END
+from tidnorm.readers import Dataset
 
 # Puts a model in the state to be scored in: plain eval mode, or eval mode on batch statistics.
 Mode = Callable[[nn.Module], AbstractContextManager[Any]]
@@ -109,7 +109,7 @@ class Task(ABC):
         """Score the model on the split, cut into these batches."""
         losses, counts, choices = [], [], []
         with mode(model):
-            for batch in batches_of(split.examples, groups, model_device(model)):
+            for batch in batches_of(split.examples, groups, device_of(model)):
                 logits = model(**model_inputs(batch))
                 losses.append(cross_entropy(logits, batch["labels"])[1])
                 counts.append(label_count(batch))
@@ -125,7 +125,7 @@ class Task(ABC):
 
     def choose(self, model: nn.Module, examples: Examples) -> list[Any]:
         """`outputs` for examples that have no labels."""
-        device = model_device(model)
+        device = device_of(model)
         groups = in_bulk(examples, self.settings, device)
         batches = batches_of(examples.to(device), groups, device)
         choices = [model(**model_inputs(batch)).argmax(-1).flatten().cpu() for batch in batches]
@@ -142,18 +142,8 @@ class Task(ABC):
         return [ids.get(label, IGNORED) for label in labels]
 
 
-@contextmanager
-def scoring(model: nn.Module) -> Iterator[None]:
-    with evaluating(model), torch.no_grad():
-        yield
-
-
 def label_count(batch: Batch) -> Tensor:
     return (batch["labels"] != IGNORED).sum(dtype=torch.float32)
-
-
-def model_device(model: nn.Module) -> torch.device:
-    return device_of(model) or torch.device("cpu")
 
 
 def in_order(groups: list[Rows], outputs: list[Any]) -> list[Any]:

@@ -7,10 +7,10 @@ import torch
 from tokenizers import Tokenizer, normalizers, pre_tokenizers
 
 from tidnorm.experiments.examples import Examples, Sequences
-from tidnorm.experiments.readers import Labelled
 from tidnorm.experiments.settings import Settings
 from tidnorm.experiments.tasks.base import Task
 from tidnorm.experiments.vocabulary import joined, subword_tokenizer, truncated_ids
+from tidnorm.readers import Labelled
 
 
 class Classify(Task):

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from tidnorm.experiments.examples import Batch, Examples
-from tidnorm.experiments.readers import Picture
 from tidnorm.experiments.tasks.base import Task
+from tidnorm.readers import Picture
 
 
 class Image(Task):

@@ -9,15 +9,16 @@ import numpy as np
 import torch
 from tokenizers import Regex, Tokenizer, pre_tokenizers
 
-from tidnorm.errors import InputError
+from tidnorm._core.errors import InputError
+from tidnorm._core.models import device_of
 from tidnorm.experiments.decoding import beam_search
 from tidnorm.experiments.examples import Examples, Rows, Sequences, windows
-from tidnorm.experiments.readers import Dataset
 from tidnorm.experiments.schedule import batches_of
 from tidnorm.experiments.settings import Settings
-from tidnorm.experiments.tasks.base import Evaluation, Mode, Split, model_device
+from tidnorm.experiments.tasks.base import Evaluation, Mode, Split
 from tidnorm.experiments.tasks.writing import Writing, perplexity
 from tidnorm.experiments.vocabulary import END, SPECIALS, UNKNOWN, UNSPACED, joined, token_ids, word_tokenizer
+from tidnorm.readers import Dataset
 
 # Tokens even without spaces around them. Full stops stay, as in the abbreviations of tokenised corpora.
 _SEPARATE = f'{UNSPACED}|[,;:!?"()]'
@@ -58,7 +59,7 @@ class LanguageModelling(Writing):
 
     def evaluate(self, model: Any, split: Split, groups: list[Rows], mode: Mode) -> Evaluation:
         with mode(model):
-            loss = self.mean_loss(model, batches_of(split.examples, groups, model_device(model)))
+            loss = self.mean_loss(model, batches_of(split.examples, groups, device_of(model)))
         return Evaluation(perplexity(loss), loss)
 
     def baseline(self, dataset: Dataset, train: Examples, split: Split) -> dict[str, float]:
@@ -66,7 +67,7 @@ class LanguageModelling(Writing):
 
     def predict(self, model: Any, items: list[str], report: Callable[[str], None]) -> list[str]:
         """Each line, continued to the end of the line or of the window that the model was trained on."""
-        window, device = self.settings.max_length, model_device(model)
+        window, device = self.settings.max_length, device_of(model)
         prompts = [[END, *ids][-(window // 2) :] for ids in token_ids(self.tokens, items)]
         by_length = defaultdict(list)
         for index, prompt in enumerate(prompts):

@@ -10,12 +10,11 @@ import numpy as np
 from tokenizers import Tokenizer
 from torch import Tensor
 
-from tidnorm.experiments import docstrings
 from tidnorm.experiments.examples import Examples, Rows, Sequences, windows
-from tidnorm.experiments.readers import Dataset, Tagged
 from tidnorm.experiments.settings import Settings
 from tidnorm.experiments.tasks.base import Split, Task, in_order
 from tidnorm.experiments.vocabulary import UNKNOWN, word_tokenizer
+from tidnorm.readers import Dataset, Tagged, docstrings
 
 _WORD = "word:"
 _WORD_OR_MARK = re.compile(r"""[^"(\[.,;:!?)\]](?:.*[^.,;:!?")\]])?|.""")

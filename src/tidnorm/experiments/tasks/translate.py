@@ -9,16 +9,17 @@ import torch.nn.functional as F
 from tokenizers import Regex, Tokenizer, decoders, normalizers, pre_tokenizers
 from torch import Tensor
 
-from tidnorm.batches import evaluating
+from tidnorm._core.isolation import isolated
+from tidnorm._core.models import device_of
 from tidnorm.experiments.decoding import beam_search
 from tidnorm.experiments.examples import Examples, Rows, Sequences
 from tidnorm.experiments.models import Translator
-from tidnorm.experiments.readers import Dataset, Pair
 from tidnorm.experiments.schedule import batches_of, in_bulk
 from tidnorm.experiments.settings import Settings
-from tidnorm.experiments.tasks.base import Evaluation, Mode, Split, in_order, model_device, scoring
+from tidnorm.experiments.tasks.base import Evaluation, Mode, Split, in_order
 from tidnorm.experiments.tasks.writing import Writing
 from tidnorm.experiments.vocabulary import END, UNSPACED, joined, subword_tokenizer, truncated_ids
+from tidnorm.readers import Dataset, Pair
 
 _HYPOTHESES_AT_ONCE = {"cpu": 256, "cuda": 4096}
 
@@ -68,7 +69,7 @@ class Translate(Writing):
 
     def evaluate(self, model: Translator, split: Split, groups: list[Rows], mode: Mode) -> Evaluation:
         with mode(model):
-            loss = self.mean_loss(model, batches_of(split.examples, groups, model_device(model)))
+            loss = self.mean_loss(model, batches_of(split.examples, groups, device_of(model)))
         outputs = self._translate(model, split.examples, groups, mode)
         return Evaluation(self.score(outputs, split.answers), loss, outputs)
 
@@ -79,9 +80,9 @@ class Translate(Writing):
         }
 
     def predict(self, model: Translator, items: list[str], report: Callable[[str], None]) -> list[str]:
-        device = model_device(model)
+        device = device_of(model)
         examples = self.encode([Pair(text, "") for text in items], report).to(device)
-        return self._translate(model, examples, in_bulk(examples, self.settings, device), scoring)
+        return self._translate(model, examples, in_bulk(examples, self.settings, device), isolated)
 
     def example_items(self) -> list[Pair]:
         texts = self.example_texts()
@@ -89,13 +90,13 @@ class Translate(Writing):
 
     def _translate(self, model: Translator, examples: Examples, groups: list[Rows], mode: Mode) -> list[str]:
         """Only the encoder runs in `mode`: a decoder that writes token by token has no batch to measure."""
-        device, width = model_device(model), self.settings.beam
+        device, width = device_of(model), self.settings.beam
         groups = sorted(groups, key=lambda group: examples.longest(group)[0])
         with mode(model):
             batches = batches_of(examples, groups, device)
             parts = [(model.encode(batch["tokens"], batch["mask"]), batch["mask"]) for batch in batches]
         ids: list[list[int]] = []
-        with evaluating(model):
+        with isolated(model):
             for memory, mask in _rebatched(parts, max(1, _HYPOTHESES_AT_ONCE[device.type] // width)):
                 start = torch.full((len(mask), 1), END, device=device)
                 limits = (2 * mask.sum(1) + 8).clamp(max=self.settings.max_length)

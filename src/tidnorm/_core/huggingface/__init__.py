@@ -1,0 +1,1 @@
+"""All that the verbs know of Hugging Face models. Nothing here imports transformers until it builds one."""

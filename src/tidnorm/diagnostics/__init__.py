@@ -1,1 +1,0 @@
-"""TID, the train/eval gap and its causes."""

@@ -1,0 +1,1 @@
+"""The tables, conclusions and plots of comparisons and studies."""

@@ -1,1 +1,0 @@
-"""Changes to a whole model: convert, distill, fold, save and load."""
