@@ -22,8 +22,8 @@ from transformers import BertConfig, BertForSequenceClassification
 
 import tidnorm
 from tidnorm.convert.install import disable_fused_paths
+from tidnorm.experiments.readers import read_dataset
 from tidnorm.fold import DEFAULT_MAX_SCALE
-from tidnorm.readers import read_dataset
 
 VOCABULARY = 8000
 

@@ -19,10 +19,11 @@ from pathlib import Path
 
 from PIL import Image
 
+from tidnorm.experiments.readers import read_dataset
 from tidnorm.experiments.reports.comparison import write_report
 from tidnorm.experiments.reports.outcomes import Study
 from tidnorm.experiments.reports.study import write_study
-from tidnorm.readers import read_dataset, read_lines
+from tidnorm.formats import read_lines
 
 NORMS = ["ln", "bn", "rbn", "balanced"]
 WORDS = [f"w{n}" for n in range(20_000)]

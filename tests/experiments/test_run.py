@@ -15,8 +15,8 @@ from tidnorm.experiments.run import run
 from tidnorm.experiments.step import Step
 from tidnorm.experiments.tasks import prepare
 from tidnorm.experiments.trained import load_trained
+from tidnorm.formats import split_examples
 from tidnorm.layers import NORM_NAMES
-from tidnorm.readers import split_examples
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

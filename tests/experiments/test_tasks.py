@@ -6,7 +6,7 @@ from support.toy_tasks import TASKS, WORDS, toy_batch, toy_data, toy_examples, t
 
 from tidnorm.experiments.tasks import prepare
 from tidnorm.experiments.vocabulary import END, UNKNOWN
-from tidnorm.readers import Dataset, Labelled, Pair, Tagged, docstrings, split_examples
+from tidnorm.formats import Dataset, Labelled, Pair, Tagged, docstrings, split_examples
 
 
 def prepared(task, train, test, **described):

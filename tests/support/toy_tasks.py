@@ -9,7 +9,7 @@ import torch
 
 from tidnorm.experiments.presets import settings_for
 from tidnorm.experiments.tasks import prepare
-from tidnorm.readers import Labelled, Pair, Picture, Tagged, split_examples
+from tidnorm.formats import Labelled, Pair, Picture, Tagged, split_examples
 
 TASKS = ["tag", "classify", "lm", "translate", "image"]
 SMALL = {

@@ -22,7 +22,7 @@ from tidnorm.experiments.results import (
 from tidnorm.experiments.run import run
 from tidnorm.experiments.settings import Settings
 from tidnorm.experiments.tasks import prepare
-from tidnorm.readers import Dataset
+from tidnorm.formats import Dataset
 from tidnorm.report.terminal import print_text
 from tidnorm.report.text import count
 

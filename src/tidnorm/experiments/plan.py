@@ -5,9 +5,10 @@ from typing import Any
 
 from tidnorm._core.errors import InputError
 from tidnorm.experiments.presets import DEFAULT_NORMS, settings_for
+from tidnorm.experiments.readers import read_dataset
 from tidnorm.experiments.settings import Settings
-from tidnorm.readers import Dataset, read_dataset
-from tidnorm.readers.docstrings import docstring_dataset
+from tidnorm.formats import Dataset
+from tidnorm.formats.docstrings import docstring_dataset
 
 
 def plan_comparison(

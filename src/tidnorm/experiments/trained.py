@@ -19,13 +19,14 @@ from tidnorm._core.isolation import isolated
 from tidnorm._core.outputs import centred
 from tidnorm.experiments.examples import Batch, masks_of, model_inputs
 from tidnorm.experiments.losses import cross_entropy
+from tidnorm.experiments.readers import read_dataset
 from tidnorm.experiments.schedule import first_batches
 from tidnorm.experiments.settings import Settings
 from tidnorm.experiments.tasks import TASKS
 from tidnorm.experiments.tasks.base import Task, label_count
-from tidnorm.readers import read_dataset, read_lines, read_pictures
-from tidnorm.readers.docstrings import docstring_dataset
-from tidnorm.readers.text import some
+from tidnorm.formats import read_lines, read_pictures
+from tidnorm.formats.docstrings import docstring_dataset
+from tidnorm.formats.text import some
 from tidnorm.storage import load, save
 
 _TASK, _TOKENIZER = "task.json", "tokenizer.json"

@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from tidnorm._core.errors import InputError
+from tidnorm.experiments.readers import read_dataset
 from tidnorm.experiments.study.spec import BUILT_IN_DATA, READER_OPTIONS, Options
-from tidnorm.readers import Dataset, read_dataset
-from tidnorm.readers.docstrings import docstring_dataset
+from tidnorm.formats import Dataset
+from tidnorm.formats.docstrings import docstring_dataset
 
 
 @dataclass(frozen=True)

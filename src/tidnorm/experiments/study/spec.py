@@ -9,7 +9,7 @@ from typing import Any
 from tidnorm._core.errors import InputError
 from tidnorm.experiments.presets import DEFAULT_NORMS
 from tidnorm.experiments.reports.study_plots import PLOTS
-from tidnorm.readers.text import read_text
+from tidnorm.formats.text import read_text
 
 BUILT_IN_DATA = "docstrings"
 READER_OPTIONS = ("path", "task", "text_column", "label_column", "source", "target")

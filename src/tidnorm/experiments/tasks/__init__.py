@@ -11,7 +11,7 @@ from tidnorm.experiments.tasks.image import Image
 from tidnorm.experiments.tasks.lm import LanguageModelling
 from tidnorm.experiments.tasks.tag import Tag
 from tidnorm.experiments.tasks.translate import Translate
-from tidnorm.readers import Dataset
+from tidnorm.formats import Dataset
 
 TASKS: dict[str, type[Task]] = {
     "tag": Tag,

@@ -20,7 +20,7 @@ from tidnorm.experiments.models import build_model
 from tidnorm.experiments.schedule import batches_of, in_bulk
 from tidnorm.experiments.settings import Settings
 from tidnorm.experiments.vocabulary import END
-from tidnorm.readers import Dataset
+from tidnorm.formats import Dataset
 
 # Puts a model in the state to be scored in: plain eval mode, or eval mode on batch statistics.
 Mode = Callable[[nn.Module], AbstractContextManager[Any]]

@@ -10,7 +10,7 @@ from tidnorm.experiments.examples import Examples, Sequences
 from tidnorm.experiments.settings import Settings
 from tidnorm.experiments.tasks.base import Task
 from tidnorm.experiments.vocabulary import joined, subword_tokenizer, truncated_ids
-from tidnorm.readers import Labelled
+from tidnorm.formats import Labelled
 
 
 class Classify(Task):

@@ -8,7 +8,7 @@ import torch
 
 from tidnorm.experiments.examples import Batch, Examples
 from tidnorm.experiments.tasks.base import Task
-from tidnorm.readers import Picture
+from tidnorm.formats import Picture
 
 
 class Image(Task):

@@ -18,7 +18,7 @@ from tidnorm.experiments.settings import Settings
 from tidnorm.experiments.tasks.base import Evaluation, Mode, Split
 from tidnorm.experiments.tasks.writing import Writing, perplexity
 from tidnorm.experiments.vocabulary import END, SPECIALS, UNKNOWN, UNSPACED, joined, token_ids, word_tokenizer
-from tidnorm.readers import Dataset
+from tidnorm.formats import Dataset
 
 # Tokens even without spaces around them. Full stops stay, as in the abbreviations of tokenised corpora.
 _SEPARATE = f'{UNSPACED}|[,;:!?"()]'

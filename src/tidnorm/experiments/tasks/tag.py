@@ -14,7 +14,7 @@ from tidnorm.experiments.examples import Examples, Rows, Sequences, windows
 from tidnorm.experiments.settings import Settings
 from tidnorm.experiments.tasks.base import Split, Task, in_order
 from tidnorm.experiments.vocabulary import UNKNOWN, word_tokenizer
-from tidnorm.readers import Dataset, Tagged, docstrings
+from tidnorm.formats import Dataset, Tagged, docstrings
 
 _WORD = "word:"
 _WORD_OR_MARK = re.compile(r"""[^"(\[.,;:!?)\]](?:.*[^.,;:!?")\]])?|.""")

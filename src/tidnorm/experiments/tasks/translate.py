@@ -19,7 +19,7 @@ from tidnorm.experiments.settings import Settings
 from tidnorm.experiments.tasks.base import Evaluation, Mode, Split, in_order
 from tidnorm.experiments.tasks.writing import Writing
 from tidnorm.experiments.vocabulary import END, UNSPACED, joined, subword_tokenizer, truncated_ids
-from tidnorm.readers import Dataset, Pair
+from tidnorm.formats import Dataset, Pair
 
 _HYPOTHESES_AT_ONCE = {"cpu": 256, "cuda": 4096}
 

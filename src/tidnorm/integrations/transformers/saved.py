@@ -10,10 +10,10 @@ import torch
 from tidnorm import storage
 from tidnorm._core.errors import InputError
 from tidnorm._core.huggingface.examples import made_up_example
+from tidnorm.formats import read_lines
 from tidnorm.integrations.transformers.loading import load_pretrained
 from tidnorm.integrations.transformers.predict import predict
 from tidnorm.integrations.transformers.text import text_batches
-from tidnorm.readers import read_lines
 
 
 class Source(NamedTuple):

@@ -16,8 +16,8 @@ from tidnorm._core.huggingface.models import is_causal, padding_id
 from tidnorm._core.huggingface.tokens import Tokens
 from tidnorm._core.models import device_of
 from tidnorm.distill.augmentation import LONGEST
+from tidnorm.formats import read_lines
 from tidnorm.integrations.transformers.loading import Pretrained
-from tidnorm.readers import read_lines
 
 BATCH_TOKENS = 1024
 

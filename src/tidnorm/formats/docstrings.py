@@ -7,8 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from tidnorm._core.errors import InputError
-from tidnorm.readers.examples import Dataset, Tagged
-from tidnorm.readers.splits import split_examples
+from tidnorm.formats.examples import Dataset, Tagged
+from tidnorm.formats.splits import split_examples
 
 _MARKS = {",": "comma", ".": "period", ":": "colon", ";": "semicolon", "?": "question"}
 _CASES = {"lower": str.lower, "Title": str.capitalize, "UPPER": str.upper}

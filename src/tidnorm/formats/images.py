@@ -11,10 +11,10 @@ from pathlib import Path, PurePosixPath
 from typing import IO, TYPE_CHECKING
 
 from tidnorm._core.errors import InputError
-from tidnorm.readers.examples import Picture, Splits
-from tidnorm.readers.labels import common_spellings
-from tidnorm.readers.layout import SPLIT_NAMES, is_archive, is_hidden
-from tidnorm.readers.text import open_bytes, some
+from tidnorm.formats.examples import Picture, Splits
+from tidnorm.formats.labels import common_spellings
+from tidnorm.formats.layout import SPLIT_NAMES, is_archive, is_hidden
+from tidnorm.formats.text import open_bytes, some
 
 if TYPE_CHECKING:
     import numpy as np

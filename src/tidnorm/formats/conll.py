@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tidnorm._core.errors import InputError
-from tidnorm.readers.examples import Splits, Tagged
-from tidnorm.readers.rows import Row, delimited_rows, find_separator, usual_width
-from tidnorm.readers.tables import MAX_TITLE_ROWS, Table, name_key, skipped_title
-from tidnorm.readers.tags import SPAN_TAG, has_prefixes, unify_tags
-from tidnorm.readers.text import read_text, some, suffix_of
+from tidnorm.formats.examples import Splits, Tagged
+from tidnorm.formats.rows import Row, delimited_rows, find_separator, usual_width
+from tidnorm.formats.tables import MAX_TITLE_ROWS, Table, name_key, skipped_title
+from tidnorm.formats.tags import SPAN_TAG, has_prefixes, unify_tags
+from tidnorm.formats.text import read_text, some, suffix_of
 
 MAX_SENTENCE_TOKENS = 10_000
 TAGGING_SUFFIXES = (".conll", ".conllu", ".bio", ".iob", ".iob2", ".bioes", ".bmes")

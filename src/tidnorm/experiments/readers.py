@@ -8,21 +8,21 @@ from dataclasses import replace
 from pathlib import Path
 
 from tidnorm._core.errors import InputError
-from tidnorm.readers.classification import read_labelled
-from tidnorm.readers.conll import TAGGING_SUFFIXES, looks_tagged, read_tagged
-from tidnorm.readers.corpora import read_pair_table, read_parallel, read_prose
-from tidnorm.readers.examples import TASKS, Dataset, Splits
-from tidnorm.readers.images import read_class_folders
-from tidnorm.readers.layout import (
+from tidnorm.formats.classification import read_labelled
+from tidnorm.formats.conll import TAGGING_SUFFIXES, looks_tagged, read_tagged
+from tidnorm.formats.corpora import read_pair_table, read_parallel, read_prose
+from tidnorm.formats.examples import TASKS, Dataset, Splits
+from tidnorm.formats.images import read_class_folders
+from tidnorm.formats.layout import (
     by_language,
     find_splits,
     is_archive,
     one_file_each,
     parallel_files,
 )
-from tidnorm.readers.rows import JSON_SUFFIXES, TABLE_SUFFIXES, find_separator
-from tidnorm.readers.splits import assemble
-from tidnorm.readers.text import read_head, suffix_of
+from tidnorm.formats.rows import JSON_SUFFIXES, TABLE_SUFFIXES, find_separator
+from tidnorm.formats.splits import assemble
+from tidnorm.formats.text import read_head, suffix_of
 
 _UNREAD_SUFFIXES = (".xlsx", ".xls", ".ods", ".parquet", ".arrow", ".zip", ".docx", ".pdf")
 

@@ -6,7 +6,8 @@ import pytest
 from support.datafiles import delimited, everything, reviews, save
 
 from tidnorm._core.errors import InputError
-from tidnorm.readers import Labelled, read_dataset, split_examples
+from tidnorm.experiments.readers import read_dataset
+from tidnorm.formats import Labelled, split_examples
 
 
 @pytest.mark.parametrize(

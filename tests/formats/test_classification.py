@@ -7,7 +7,7 @@ import pytest
 from support.datafiles import delimited, everything, reviews, save
 
 from tidnorm._core.errors import InputError
-from tidnorm.readers import read_dataset
+from tidnorm.experiments.readers import read_dataset
 
 ROWS = reviews()
 TABLE = [("text", "label"), *ROWS]

@@ -4,12 +4,12 @@ import re
 from pathlib import Path
 
 from tidnorm._core.errors import InputError
-from tidnorm.readers.columns import text_columns
-from tidnorm.readers.examples import Pair
-from tidnorm.readers.layout import into_english
-from tidnorm.readers.rows import TABLE_SUFFIXES
-from tidnorm.readers.tables import read_table
-from tidnorm.readers.text import read_text, some, squeeze, suffix_of
+from tidnorm.formats.columns import text_columns
+from tidnorm.formats.examples import Pair
+from tidnorm.formats.layout import into_english
+from tidnorm.formats.rows import TABLE_SUFFIXES
+from tidnorm.formats.tables import read_table
+from tidnorm.formats.text import read_text, some, squeeze, suffix_of
 
 _MOSES_ESCAPES = {
     **{"&amp;": "&", "&lt;": "<", "&gt;": ">", "&apos;": "'", "&quot;": '"'},

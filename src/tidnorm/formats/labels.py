@@ -8,7 +8,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from tidnorm._core.errors import InputError
-from tidnorm.readers.text import bare_name, read_lines, some, squeeze
+from tidnorm.formats.text import bare_name, read_lines, some, squeeze
 
 CLASS_NAMES_FILE = "classes.txt"
 

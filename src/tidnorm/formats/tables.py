@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tidnorm._core.errors import InputError
-from tidnorm.readers.rows import (
+from tidnorm.formats.rows import (
     JSON_SUFFIXES,
     SAMPLE_ROWS,
     Row,
@@ -15,7 +15,7 @@ from tidnorm.readers.rows import (
     json_rows,
     usual_width,
 )
-from tidnorm.readers.text import read_text, some, suffix_of
+from tidnorm.formats.text import read_text, some, suffix_of
 
 MAX_TITLE_ROWS = 20
 

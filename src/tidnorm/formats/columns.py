@@ -4,8 +4,8 @@ import re
 from collections import Counter
 
 from tidnorm._core.errors import InputError
-from tidnorm.readers.labels import label_key
-from tidnorm.readers.tables import (
+from tidnorm.formats.labels import label_key
+from tidnorm.formats.tables import (
     BODY_NAMES,
     LABEL_NAMES,
     LEAD_NAMES,

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tidnorm._core.errors import InputError
-from tidnorm.readers.text import MAX_LINE_CHARACTERS
+from tidnorm.formats.text import MAX_LINE_CHARACTERS
 
 SEPARATORS = "\t;,|"
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")

@@ -4,8 +4,8 @@ import re
 from collections import Counter
 from itertools import chain
 
-from tidnorm.readers.examples import Splits
-from tidnorm.readers.labels import common_spellings
+from tidnorm.formats.examples import Splits
+from tidnorm.formats.labels import common_spellings
 
 SPAN_TAG = re.compile(r"O|([BIMELSUW])(?:[-_](.+))?", re.IGNORECASE)
 _OPENS, _CLOSES = {"B", "S", "U", "W"}, {"E", "L", "S", "U", "W"}

@@ -7,10 +7,10 @@ from itertools import chain
 from typing import Any
 
 from tidnorm._core.errors import InputError
-from tidnorm.readers.examples import Dataset, Splits
-from tidnorm.readers.layout import SPLITS
-from tidnorm.readers.tags import has_prefixes
-from tidnorm.readers.text import some
+from tidnorm.formats.examples import Dataset, Splits
+from tidnorm.formats.layout import SPLITS
+from tidnorm.formats.tags import has_prefixes
+from tidnorm.formats.text import some
 
 HELD_OUT_SHARE = 0.1
 MAX_HELD_OUT = 5_000

@@ -5,7 +5,8 @@ import pytest
 from support.datafiles import delimited, everything, save
 
 from tidnorm._core.errors import InputError
-from tidnorm.readers import read_dataset, read_lines, text
+from tidnorm.experiments.readers import read_dataset
+from tidnorm.formats import read_lines, text
 
 PAIRS = [(f"satz {n} über\u2028alles", f"it &apos;s {n} &amp;lt;") for n in range(10)]
 EXPECTED = [(f"satz {n} über alles", f"it 's {n} &lt;") for n in range(10)]

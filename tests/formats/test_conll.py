@@ -7,7 +7,7 @@ from seqscore.model import Mention, Span
 from support.datafiles import delimited, everything, save
 
 from tidnorm._core.errors import InputError
-from tidnorm.readers import read_dataset
+from tidnorm.experiments.readers import read_dataset
 
 TAGS = ["B-PER", "I-PER", "O", "O", "B-LOC", "B-LOC", "O"]
 SENTENCES = [([f"Ann{n}", "Lee", '"', "#", "Rome", "Oslo", ","], TAGS) for n in range(10)]

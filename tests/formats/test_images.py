@@ -7,7 +7,8 @@ from PIL import Image
 from support.datafiles import save
 
 from tidnorm._core.errors import InputError
-from tidnorm.readers import read_dataset, read_pictures
+from tidnorm.experiments.readers import read_dataset
+from tidnorm.formats import read_pictures
 
 CHANNELS = {"red": 0, "grün": 1}
 

@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tidnorm._core.errors import InputError
-from tidnorm.readers.columns import label_column, take_unfamiliar_header, text_columns
-from tidnorm.readers.examples import Labelled, Splits
-from tidnorm.readers.labels import class_names, common_spellings
-from tidnorm.readers.tables import Table, read_table
-from tidnorm.readers.text import some, squeeze
+from tidnorm.formats.columns import label_column, take_unfamiliar_header, text_columns
+from tidnorm.formats.examples import Labelled, Splits
+from tidnorm.formats.labels import class_names, common_spellings
+from tidnorm.formats.tables import Table, read_table
+from tidnorm.formats.text import some, squeeze
 
 
 class _Columns(NamedTuple):

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from tidnorm._core.errors import InputError
-from tidnorm.readers.text import bare_name, some
+from tidnorm.formats.text import bare_name, some
 
 SPLITS = ("train", "valid", "test")
 SPLIT_NAMES = {
