@@ -8,8 +8,8 @@ from timing import hardware, keep_freed_memory, print_table, wall_times
 from transformers import BertConfig, BertForSequenceClassification
 
 from tidnorm import convert
-from tidnorm.convert.install import remove_routing
 from tidnorm.layers import Norm
+from tidnorm.masks import routers
 
 STEPS = 10**6
 
@@ -19,13 +19,24 @@ def bert(width, layers):
     return BertForSequenceClassification(BertConfig(num_attention_heads=max(2, width // 64), **sizes))
 
 
+class FixedMask:
+    def __init__(self, real):
+        self.real = real
+
+    def __call__(self, x):
+        return self.real
+
+    def watch(self, y):
+        pass
+
+
 def with_fixed_mask(model, real):
     """The same layers, handed their mask at no cost."""
     model = copy.deepcopy(model)
-    remove_routing(model)
+    routers(model)[0].remove(model)
     for layer in model.modules():
         if isinstance(layer, Norm):
-            layer.mask_source = lambda x: real
+            layer.mask_source = FixedMask(real)
     return model
 
 

@@ -21,7 +21,7 @@ from torch import nn
 from transformers import BertConfig, BertForSequenceClassification
 
 import tidnorm
-from tidnorm.convert.install import disable_fused_paths
+from tidnorm._core.models import replace_modules
 from tidnorm.experiments.readers import read_dataset
 from tidnorm.fold import DEFAULT_MAX_SCALE
 
@@ -56,10 +56,8 @@ def random_batch(size, length):
 
 def without_norms(model):
     model = copy.deepcopy(model)
-    for name, module in list(model.named_modules()):
-        if isinstance(module, nn.LayerNorm):
-            model.set_submodule(name, nn.Identity())
-    disable_fused_paths(model)
+    norms = [name for name, module in model.named_modules() if isinstance(module, nn.LayerNorm)]
+    replace_modules(model, {name: nn.Identity() for name in norms})
     return model
 
 

@@ -16,11 +16,11 @@ import time
 from pathlib import Path
 
 import torch
-from tidnorm.distill.sequences import runs
 from torch.nn import functional as F
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 import tidnorm
+from tidnorm._core.huggingface.tokens import runs
 from tidnorm.distill.recipe import default_steps
 from tidnorm.integrations.transformers.distilling import distill_to_folder
 from tidnorm.integrations.transformers.loading import Pretrained, load_pretrained

@@ -32,7 +32,7 @@ class Call:
     def __init__(self, scope: Scope, args: tuple[Any, ...], kwargs: dict[str, Any], parent: Any) -> None:
         self.scope, self.args, self.kwargs = scope, args, kwargs
         self.parent: Call | None = parent
-        # The calls within this one that may have shown a mask. As a chain, compiled code can add to it unread.
+        # The calls within this one that may have shown a mask. Compiled code can add to a chain unread.
         self.finished: tuple[Call, Any] | None = None
         self.unmasked: list[tuple[Any, torch.Size]] = []  # The norms within it that found none, so far.
         self.found: dict[Any, Any] = {}  # The norms of a call mostly share one mask.
