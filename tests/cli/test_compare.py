@@ -165,9 +165,9 @@ def test_divergence_is_an_error_that_keeps_the_results():
 @pytest.mark.parametrize(
     ("name", "damage", "message"),
     [
-        ("task.json", lambda text: text[:50], r"task\.json is damaged"),
+        ("task.json", lambda text: text[:50], r"task\.json is cut short"),
         ("task.json", lambda text: text.replace('"version": 1', '"version": 2'), "newer tidnorm"),
-        ("tokenizer.json", lambda text: text[:50], r"tokenizer\.json is damaged"),
+        ("tokenizer.json", lambda text: text[:50], r"tokenizer\.json is cut short"),
     ],
 )
 def test_predict_names_a_damaged_or_newer_file(name, damage, message):

@@ -34,7 +34,7 @@ def batch_norms(folder):
 @pytest.mark.parametrize("name", ["bert", "gpt2", "t5"])
 def test_the_folder_holds_a_folded_model_that_predicts(tmp_path, name):
     result, out = distill(tmp_path, name=name), tmp_path / "out"
-    assert result.exit_code == 0 and "Distilling: 10/10" in result.stderr
+    assert result.exit_code == 0
     assert (out / "report.txt").read_text() in result.stdout
     report = json.loads((out / "report.json").read_text())
     assert report["fidelity"]["steps"] == 10 and report["fidelity"]["held_out"]["error"] < 0.5

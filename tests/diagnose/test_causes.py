@@ -9,6 +9,7 @@ from support.planted import (
     convnet,
     images,
     jolt,
+    own_mask,
     perceptron,
     sequences,
     settle,
@@ -87,13 +88,16 @@ SCENARIOS = {
     "causal on vectors": (["leak"], lambda: trained_on(Encoder(causal=True, pre=True), sequences())),
 }
 
+# These models' norms are handed no mask, and their padding follows no convention.
+MASKS = {"healthy stock": own_mask, "padded vectors": own_mask, "padded tokens, no mask": lambda x: x != 0}
+
 
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("scenario", SCENARIOS)
 def test_names_the_planted_cause_and_no_other(scenario, seed):
     torch.manual_seed(seed)
     causes, build = SCENARIOS[scenario]
-    diagnosis = tidnorm.diagnose(*build())
+    diagnosis = tidnorm.diagnose(*build(), mask=MASKS.get(scenario))
     assert sorted(diagnosis.causes) == causes, diagnosis.findings
     assert diagnosis.advice[0].startswith("Nothing") == (not causes)
 

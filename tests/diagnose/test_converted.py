@@ -59,9 +59,9 @@ def test_causality_is_recognised_before_any_training(name):
 def test_a_mask_function_given_to_convert_is_followed():
     family = FAMILIES["hand_written"]
     found, given = (tidnorm.convert(family.build(), "bn") for _ in range(2))
-    tidnorm.set_mask(given, lambda ids, mask: mask & (ids % 2 == 0))
+    tidnorm.set_mask(given, lambda ids, attention_mask: attention_mask & (ids % 2 == 0))
     batch = family.batch((19, 12, 9))
-    x = given.embedding(batch["ids"])[batch["mask"] & (batch["ids"] % 2 == 0)].detach()
+    x = given.embedding(batch["ids"])[batch["attention_mask"] & (batch["ids"] % 2 == 0)].detach()
     tids = [tidnorm.diagnose(m, [batch]).layers["blocks.0.norm1"].mean_tid for m in (found, given)]
     assert (
         tids[1] == pytest.approx(float(x.mean(0).norm()) / x.shape[1] ** 0.5, rel=1e-3) and tids[0] != tids[1]

@@ -11,6 +11,7 @@ from support.planted import (
     TokenBatchNorm,
     convnet,
     images,
+    own_mask,
     perceptron,
     sequences,
     settle,
@@ -126,10 +127,18 @@ def test_gap_covers_real_tokens_with_the_norms_as_in_training(name):
     batches = sequences(4, 3)
     settle(model, batches, passes=0 if name == "rbn" else 4)
     batches = [batch | {"x": 2 * batch["x"]} for batch in batches]
-    diagnosis = tidnorm.diagnose(model, batches)
+    diagnosis = tidnorm.diagnose(model, batches, mask=own_mask if name == "stock" else None)
     expected = direct_gap(model, batches, lambda output, batch: output[batch["mask"]])
     assert diagnosis.gap == pytest.approx(expected, rel=1e-4) and expected > 0.01
     assert (diagnosis.mean_tid is None) == (name in ("powernorm", "mabn"))
+
+
+def test_torchs_padding_mask_is_read_as_documented_where_every_row_starts_with_padding():
+    layer = nn.TransformerEncoderLayer(FEATURES, 2, 16, 0.0, batch_first=True, norm_first=True)
+    src, padding = torch.randn(6, 9, FEATURES), torch.arange(9) < torch.randint(1, 6, (6, 1))
+    found = tidnorm.diagnose(layer, [{"src": src, "src_key_padding_mask": padding}]).conditioning["norm1"]
+    real = src[~padding].double()
+    assert found.c_max == pytest.approx(float(torch.linalg.svdvals(real)[0] ** 2 / len(real)), rel=1e-4)
 
 
 def test_masked_tid_ignores_the_padding():
@@ -249,8 +258,8 @@ def test_compiled_low_precision_and_inference_mode():
 @pytest.mark.parametrize("norm", [nn.LayerNorm, MaskedBatchNorm])
 def test_conditioning_is_that_of_the_real_tokens(norm):
     model, batches, inputs = Encoder(norm, width=10), sequences(8, 3), []
-    got = conditioning(model, batches)
-    assert tidnorm.diagnose(model, batches).conditioning == got
+    got = conditioning(model, batches, own_mask)
+    assert tidnorm.diagnose(model, batches, mask=own_mask).conditioning == got
     model.norms[1].register_forward_pre_hook(lambda module, args: inputs.append(args[0]))
     with batch_statistics(model):
         for batch in batches:
@@ -288,7 +297,8 @@ def test_names_stay_text_in_the_page_and_the_terminal(tmp_path):
         (perceptron(), vectors(4, 1), {"loss_fn": lambda y, batch: y}, InputError, "one number"),
         (perceptron(), vectors(4, 1), {"output_fn": lambda y: [y]}, InputError, "return a tensor"),
         (perceptron(), vectors(4, 1), {"mask_fn": lambda batch: batch}, MaskError, "boolean"),
-        (Encoder(), sequences(4, 1), {"mask_fn": lambda batch: batch["mask"][:, :2]}, MaskError, "not fit"),
+        (Encoder(TokenBatchNorm), sequences(4, 1), {"mask": lambda x, mask: mask[:2]}, MaskError, "not fit"),
+        (Encoder(TokenBatchNorm), sequences(4, 1), {}, MaskError, "mask=lambda"),
         (nn.LazyBatchNorm1d(), vectors(4, 1), {}, InputError, "no values yet"),
         (len, vectors(4, 1), {}, InputError, "torch.nn.Module"),
     ],

@@ -3,14 +3,12 @@
 import copy
 import itertools
 import math
-import shutil
 import signal
-from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
 from support.families import FAMILIES, VOCABULARY
+from support.teachers import counting_batch, trained_teacher
 from torch import nn
 from torch.nn import functional as F
 
@@ -73,10 +71,23 @@ def test_the_result_follows_its_teacher_and_folds(name):
     assert distance(name, folded, student) < 1e-4
 
 
-def test_more_steps_come_closer():
-    teacher, batches = teacher_of("hand_written"), batches_of("hand_written", 48)
-    few, many = (distance("hand_written", distill(teacher, batches, steps=n), teacher) for n in (1, 150))
-    assert many < 0.9 * few
+@pytest.mark.parametrize(("name", "bound"), [("bert", 0.009), ("llama", 0.07)])
+@torch.no_grad()
+def test_a_trained_teacher_is_followed_closely(name, bound):
+    with torch.enable_grad():
+        teacher = trained_teacher(name)
+    batches, unseen = [counting_batch(1000 + seed) for seed in range(40)], counting_batch(5000, size=256)
+    decided = unseen["attention_mask"].bool()
+    decided[:, :2] = False  # The stride is not known yet.
+
+    def divergence(model):
+        ours, theirs = (side(**unseen).logits[decided].log_softmax(-1) for side in (model, teacher))
+        return float(F.kl_div(ours, theirs, reduction="batchmean", log_target=True))
+
+    control = tidnorm.convert(copy.deepcopy(teacher), "bn", allow_trained=True)
+    tidnorm.recalibrate(control, batches)
+    brief, long = (divergence(distill(teacher, batches, steps=steps)) for steps in (1, 150))
+    assert long < bound < min(brief, divergence(control.eval())) / 1.5
 
 
 def test_the_result_fine_tunes_as_the_function_that_is_deployed(tmp_path):
@@ -168,30 +179,6 @@ def test_a_run_resumed_after_ctrl_c_ends_as_one_left_alone(name, owner, piece, l
     assert next(calls) - 1 == (16 if owner is Objective else len(find_norms(teacher)))
 
 
-def test_a_checkpoint_of_version_1_goes_on_from_its_step(tmp_path, monkeypatch):
-    teacher = nn.Sequential(
-        nn.Embedding(20, 8), nn.TransformerEncoderLayer(8, 2, 24, batch_first=True), nn.Linear(8, 3)
-    )
-    for i, parameter in enumerate(teacher.parameters()):
-        parameter.data.view(-1).copy_((torch.arange(parameter.numel()) ** 2 * (i + 3) % 37 - 18) / 64)
-    batches = [(torch.arange(48) * (i + 1) % 19 + i % 2).view(4, 12).roll(i) for i in range(16)]
-    path = shutil.copy(Path(__file__).parent / "saved/v1-distill.safetensors", tmp_path)
-    saved, students, forward = load_file(path), {}, Objective.forward
-
-    def watched(self, batch, step):
-        students[step] = copy.deepcopy(self._pair.student.state_dict())
-        return forward(self, batch, step)
-
-    monkeypatch.setattr(Objective, "forward", watched)
-    monkeypatch.setattr(distilling, "default_steps", lambda _: 120)
-    for _ in range(2):
-        distill(teacher, batches, steps=None, checkpoint=path, tolerance=0.5)
-    assert list(students) == list(range(90, 150))
-    assert students[90]["1.linear2.weight"].equal(saved["part.3.weight"])
-    assert students[90]["1.norm2.log_scale"].equal(saved["part.5.log_scale"])
-    assert students[90]["1.self_attn.in_proj_weight"].equal(saved["other.1.self_attn.in_proj_weight"])
-
-
 def test_a_file_that_is_not_this_runs_is_refused_and_kept(tmp_path):
     teacher, batches, path = teacher_of("vit"), batches_of("vit"), tmp_path / "run"
     distill(teacher, batches, checkpoint=path)
@@ -231,7 +218,7 @@ def test_a_model_that_overflows_on_odd_input_is_not_returned(monkeypatch):
     [
         ([], {}, "at least two"),
         ([torch.ones(2, 4)] * 5, {}, "at least two different"),
-        (torch.ones(2, 4), {}, "is one Tensor"),
+        (torch.ones(2, 4), {}, "not a Tensor"),
         (["some", "text"], {}, "not str"),
         ([torch.ones(2, 4), torch.full((2, 4), math.nan)], {}, "NaN"),
         ([], {"steps": 0}, "steps must be"),

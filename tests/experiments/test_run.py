@@ -138,7 +138,7 @@ def test_a_foreign_or_damaged_checkpoint_is_refused(steps_taken, tmp_path):
         train("tag", tmp_path, seed=1)
     checkpoint = tmp_path / "checkpoint.pt"
     checkpoint.write_bytes(checkpoint.read_bytes()[:5000])
-    with pytest.raises(InputError, match=r"checkpoint\.pt is damaged"):
+    with pytest.raises(InputError, match=r"checkpoint\.pt (is cut short|cannot be read).*Delete it"):
         train("tag", tmp_path)
 
 

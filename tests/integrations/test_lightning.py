@@ -48,7 +48,7 @@ def test_the_callback_schedules_logs_and_resumes(tmp_path):
     assert {(layer.total_steps, layer.frozen, layer.passes) for layer in layers_of(task).values()} == {
         (10, True, 12)
     }
-    assert task.network.norm.mask_source.last.about == "mask of network"
+    assert task.network.norm.mask_source.about == "attention_mask of network"
     header, *rows = (tmp_path / "lightning_logs/version_0/metrics.csv").read_text().split()
     assert header == "mean_tid,step,var_tid" and len(rows) >= 8
     resumed = fit(tmp_path / "again", seed=1, resume=tmp_path / "epoch=1.ckpt")

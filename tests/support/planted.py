@@ -53,6 +53,10 @@ class Encoder(nn.Module):
         return norm(x) if isinstance(norm, nn.LayerNorm) else norm(x, mask)
 
 
+def own_mask(x, mask):
+    return mask
+
+
 def perceptron(width=32, depth=3):
     sizes = [FEATURES, *[width] * depth]
     blocks = [[nn.Linear(a, width), nn.BatchNorm1d(width), nn.ReLU()] for a in sizes[:-1]]

@@ -1,6 +1,7 @@
 """Every private API of torch and Triton that tidnorm uses. A missing one has a fallback or a clear error."""
 
 import copy
+import sys
 from collections.abc import Callable
 from pkgutil import resolve_name
 from typing import Any, NoReturn
@@ -42,6 +43,11 @@ _gpu_stream = private(
     "torch._C:_cuda_getCurrentRawStream", fallback=lambda gpu: torch.cuda.current_stream(gpu).cuda_stream
 )
 copy_each = private("torch:_foreach_copy_", fallback=lambda *lists: list(map(Tensor.copy_, *lists)))
+
+
+def compiler_loaded() -> bool:
+    """Asking the compiler itself would import it, which takes seconds."""
+    return "torch._dynamo" in sys.modules
 
 
 def recomputing() -> bool:

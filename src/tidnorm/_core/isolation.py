@@ -1,7 +1,6 @@
 """Running or copying a model without leaving a trace in it."""
 
 import copy
-import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tidnorm._core.internals import table
+from tidnorm._core.internals import compiler_loaded, table
 from tidnorm._core.models import device_of, unwrap
 from tidnorm._core.tensors import named_tensors
 
@@ -26,7 +25,7 @@ def isolated(model: nn.Module) -> Iterator[ExitStack]:
         stack.enter_context(torch.inference_mode(False))  # What is made in it is unusable outside it.
         stack.enter_context(torch.no_grad())
         stack.enter_context(same_draws(model))
-        if "torch._dynamo" in sys.modules:
+        if compiler_loaded():
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         # The fused path of torch's encoder drops the padding, and computes its norms without calling them.
         stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())

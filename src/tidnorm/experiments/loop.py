@@ -90,7 +90,8 @@ class Training:
 
                 loss = step.take_loss()
                 with isolated(model):
-                    _extend_curves(record, loss, self.task.mean_loss(model, valid_batches), monitor)
+                    valid_loss = self.task.mean_loss(model, valid_batches)
+                _extend_curves(record, loss, valid_loss, monitor)
                 now = time.perf_counter()
                 record.seconds, counted = record.seconds + now - counted, now
                 record.diverged = not math.isfinite(loss)

@@ -103,7 +103,7 @@ def test_reports_are_rebuilt_without_the_data(trained):
     assert {path: path.read_bytes() for path in Path("out/grid").iterdir()} == before
 
     row = next(Path("out/runs").iterdir())
-    for content, message in ((b'{"version": 1, "sta', "is damaged"), (b'{"version": 2}', "newer tidnorm")):
+    for content, message in ((b'{"version": 1, "sta', "is cut short"), (b'{"version": 2}', "newer tidnorm")):
         row.write_bytes(content)
         with pytest.raises(InputError, match=message):
             rebuild_reports([Path("grid.toml")], Path("out"))

@@ -60,7 +60,7 @@ def test_embeddings_are_unit_means_over_real_tokens(tmp_path, capsys):
         torch.testing.assert_close(
             torch.tensor([float(x) for x in printed.split()]), F.normalize(states.mean(0), dim=0)
         )
-    assert "line 4 has 102 tokens, and was cut to 64" in capsys.readouterr().err
+    assert "line 4 has 102 tokens, and was cut to 64" in capsys.readouterr().out
 
 
 def test_a_head_without_a_format_is_refused(tmp_path):
