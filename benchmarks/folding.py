@@ -1,6 +1,7 @@
 """What folding gains and what it costs.
 
 python benchmarks/folding.py speed            # against LayerNorm, and against the norms simply deleted
+python benchmarks/folding.py sizes            # the first call of each size, and generate()
 python benchmarks/folding.py cost             # the time that fold, save and load take
 python benchmarks/folding.py precision DATA   # fp16 and int8, after training on a classification set
 """
@@ -18,7 +19,7 @@ import onnxruntime
 import torch
 from onnxruntime.quantization import quantize_dynamic
 from torch import nn
-from transformers import BertConfig, BertForSequenceClassification
+from transformers import BertConfig, BertForSequenceClassification, GPT2Config, GPT2LMHeadModel
 
 import tidnorm
 from tidnorm._core.models import replace_modules
@@ -132,6 +133,37 @@ def timed(function, *args):
     return function(*args), time.perf_counter() - start
 
 
+def sizes(options):
+    """The first call of each size is traced, and each step of generate() has a size of its own."""
+    torch.manual_seed(0)
+    shape = {"vocab_size": VOCABULARY, "n_layer": 6, "n_head": 6, "bos_token_id": 0, "eos_token_id": 0}
+    texts = [random_batch(1, length) for length in range(8, 72, 2)]
+    steps = {"min_new_tokens": 32, "max_new_tokens": 32, "do_sample": False, "pad_token_id": 0}
+
+    def classify(model):
+        for text in texts:
+            model(**text)
+
+    def generate(model):
+        model.generate(**texts[0], **steps)
+
+    print("| Model | Width | Work | LayerNorm, ms | Folded, new size | Folded, seen before |")
+    print("|---" * 6 + "|")
+    for width in (384, 768):
+        for name, twin, work, run in (
+            ("BERT", bert(width, 6), "A text of 8 to 70 tokens", classify),
+            ("GPT-2", GPT2LMHeadModel(GPT2Config(n_embd=width, **shape)), "A step of `generate()`", generate),
+        ):
+            example = random_batch(2, 7)
+            folded, rounds = tidnorm.fold(converted(twin.eval(), example), example), []
+            for _ in range(2):
+                fresh = copy.deepcopy(folded)  # A copy has seen no size.
+                with torch.no_grad():
+                    rounds.append([timed(run, model)[1] for model in (twin, fresh, fresh)])
+            cells = (f"{1e3 * min(times) / 32:.3g} |" for times in zip(*rounds, strict=True))
+            print(f"| {name} | {width} | {work} |", *cells)
+
+
 def cost(options):
     print("| Model | Parameters | fold, s | save, s | load, s |\n" + "|---" * 5 + "|")
     tidnorm.fold(converted(bert(64, 1), random_batch(2, 8)), random_batch(2, 8))  # Imports, once.
@@ -229,7 +261,7 @@ def precision(options):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("what", choices=["speed", "cost", "precision"])
+    parser.add_argument("what", choices=["speed", "sizes", "cost", "precision"])
     parser.add_argument("data", nargs="?", type=Path)
     parser.add_argument(
         "--folder", type=Path, help="keep the exported and trained models here, and reuse them"
@@ -244,7 +276,7 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         options.folder = options.folder or Path(scratch)
         options.folder.mkdir(parents=True, exist_ok=True)
-        {"speed": speed, "cost": cost, "precision": precision}[options.what](options)
+        {"speed": speed, "sizes": sizes, "cost": cost, "precision": precision}[options.what](options)
 
 
 if __name__ == "__main__":

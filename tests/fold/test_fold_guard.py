@@ -6,7 +6,9 @@ import pickle
 import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from support.families import CLASSIFIER, ENCODER, FAMILIES, Family, hugging_face
@@ -112,6 +114,9 @@ TESTS = {
     "list": lambda m, mask: 0 in mask.flatten().tolist(),
     "size": lambda m, mask: len(mask.nonzero()) < mask.numel(),
     "selection": lambda m, mask: len(mask[mask == 0]) > 0,
+    "slice": lambda m, mask: len(torch.ones(6)[: mask.sum()]) < 6,
+    "range": lambda m, mask: len(torch.arange(mask.sum())) < 6,
+    "repeats": lambda m, mask: len(torch.ones(6).repeat_interleave(mask.flatten())) < 6,
     "changed in place": lambda m, mask: int(mask.clone().sub_(1).sum()) < 0,
     "through a weight": lambda m, mask: (mask * m.one).min().item() == 0,
     "in a part": lambda m, mask: m.padded(mask),
@@ -148,16 +153,58 @@ def test_beside_a_visible_branch_the_multiply_add_stays():
     assert_same_function(folded, model, x, padded)
 
 
-def test_a_mean_over_no_token_is_refused():
-    def run(m, x, mask):
+@pytest.mark.parametrize("from_a_buffer", [False, True])
+def test_a_mean_over_no_token_is_refused(from_a_buffer):
+    def run(m, x, lengths):
+        mask = (m.positions if from_a_buffer else torch.arange(3)) < lengths[:, None]
         return m.head((m.norm(x) * mask[..., None]).sum(1) / mask.sum(1, keepdim=True).clamp(min=1))
 
-    model, x = as_if_trained(Program(run, norm=bn(), head=nn.Linear(WIDTH, 2))), torch.randn(2, 3, WIDTH)
-    folded = fold(model, (x, torch.tensor([[1, 1, 1], [1, 0, 0]])))
+    model = as_if_trained(Program(run, norm=bn(), head=nn.Linear(WIDTH, 2), positions=torch.arange(3)))
+    x = torch.randn(2, 3, WIDTH)
+    folded = fold(model, (x, torch.tensor([3, 1])))
     assert not tidnorm.fold_report(folded).left
-    assert_same_function(folded, model, x, torch.tensor([[1, 1, 0], [1, 1, 1]]))
+    assert_same_function(folded, model, x, torch.tensor([2, 3]))
     with pytest.raises(TidnormError, match="masked or summed"):
-        folded(x, torch.tensor([[1, 1, 1], [0, 0, 0]]))
+        folded(x, torch.tensor([3, 0]))
+
+
+def with_head(run, **parts):
+    """A model of a norm and a head, its folded copy after one call, and that call's input."""
+    model = as_if_trained(Program(run, norm=bn(), head=nn.Linear(WIDTH, 2), **parts))
+    x = torch.randn(2, 4, WIDTH)
+    folded = fold(model, x)
+    assert not tidnorm.fold_report(folded).left
+    assert_same_function(folded, model, x)
+    return folded, model, x
+
+
+def test_weights_that_stop_adding_up_to_one_are_refused():
+    def run(m, x, weights=None):
+        return m.head((m.norm(x) * (torch.full((4, 1), 0.25) if weights is None else weights)).sum(1))
+
+    folded, model, x = with_head(run)
+    assert_same_function(folded, model, x, torch.tensor([[0.1], [0.2], [0.3], [0.4]]))
+    with pytest.raises(TidnormError, match="masked or summed"):
+        folded(x, torch.full((4, 1), 0.5))
+
+
+@pytest.mark.parametrize(
+    ("safe", "unsafe"), [(np.zeros(2), np.ones(2)), (torch.float16, torch.int8), (abs, max)], ids=str
+)
+def test_arguments_that_are_not_tensors(safe, unsafe):
+    folded, model, x = with_head(
+        lambda m, x, choice=None: m.head(m.norm(x).relu() if str(choice) == str(unsafe) else m.norm(x))
+    )
+    assert_same_function(folded, model, x, safe)
+    with pytest.raises(TidnormError, match="relu"):
+        folded(x, unsafe)
+
+
+@pytest.mark.parametrize("use", [lambda m, x: m.head.weight.norm(), lambda m, x: x @ m.head.weight.T])
+def test_a_rewritten_weight_serves_nothing_else(use):
+    folded, _, x = with_head(lambda m, x, other=False: use(m, x) if other else m.head(m.norm(x)))
+    with pytest.raises(TidnormError, match=r"connects head\.weight differently"):
+        folded(x, True)
 
 
 def test_a_call_is_traced_once_for_each_size_and_each_way_that_its_branches_go(traced):
@@ -214,15 +261,73 @@ def test_a_quantised_copy_still_runs():
         quantised(tokens(), pooled=True)
 
 
-def test_a_switch_set_on_the_model_afterwards():
-    def run(m, x):
-        return m.norm(x) if m.headless else m.head(m.norm(x))
+CHANGES = {
+    "flag": lambda m: setattr(m, "headless", True),
+    "flag of a part": lambda m: setattr(m.part, "on", True),
+    "config": lambda m: setattr(m.part.config, "on", True),
+    "dict": lambda m: m.part.options.update(on=True),
+    "tuple": lambda m: setattr(m.part, "layers", (1,)),
+    "new attribute": lambda m: setattr(m.part, "extra", True),
+    "other layer": lambda m: setattr(m, "part", nn.ReLU()),
+    "head taken off": lambda m: setattr(m, "head", nn.Identity()),
+}
 
-    x = torch.randn(2, WIDTH)
-    folded = fold(as_if_trained(Program(run, norm=bn(), head=nn.Linear(WIDTH, 2), headless=False)), x)
-    folded.headless = True
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_change_to_the_model_after_a_call_is_seen(name):
+    def maybe_relu(m, x):
+        return (
+            x.relu() if m.on or m.config.on or m.options["on"] or any(m.layers) or hasattr(m, "extra") else x
+        )
+
+    def run(m, x):
+        return m.norm(x) if m.headless else m.head(m.part(m.norm(x)))
+
+    part = Program(maybe_relu, on=False, config=SimpleNamespace(on=False), options={"on": False}, layers=(0,))
+    folded, _, x = with_head(run, part=part, headless=False)
+    CHANGES[name](folded)
     with pytest.raises(TidnormError, match="true hidden state"):
         folded(x)
+
+
+@pytest.mark.parametrize("index", [0, 1])
+def test_a_block_taken_out_of_a_rescaled_stream(index):
+    folded, _ = folded_pair()
+    del folded.blocks[index]
+    with pytest.raises(TidnormError, match="differently"):
+        folded(tokens())
+
+
+def test_a_state_kept_as_an_attribute_is_refused():
+    def run(m, x, keep=False):
+        hidden = m.norm(x)
+        m.kept = [hidden] if keep else None
+        return m.head(hidden)
+
+    folded, _, x = with_head(run)
+    with pytest.raises(TidnormError, match="keeps it as an attribute"):
+        folded(x, keep=True)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_observers_calibrate_a_folded_model():
+    ao, x = torch.ao.quantization, torch.randn(16, WIDTH)
+    model = as_if_trained(nn.Sequential(ao.QuantStub(), nn.Linear(WIDTH, WIDTH), bn(), ao.DeQuantStub()))
+    folded = fold(model, x)
+    folded.qconfig = ao.get_default_qconfig(torch.backends.quantized.engine)
+    observed = ao.prepare(folded)
+    torch.testing.assert_close(observed(x), model(x))
+    assert (ao.convert(observed)(x) - model(x)).norm() < 0.1 * model(x).norm()
+
+
+def test_a_graph_break_in_one_model_leaves_the_next_compiled():
+    torch.compiler.reset()
+    broken, _, x = with_head(lambda m, x: m.head(m.norm(x)) * (2 if x.sum().item() > 0 else 1))
+    torch.compile(broken, backend="eager")(x)
+    (folded, model), graphs = folded_pair(), []
+    compiled = torch.compile(folded, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
+    assert_same_function(compiled, model, tokens())
+    assert len(graphs) == 1
 
 
 def test_the_checked_call_rounds_like_every_later_one():

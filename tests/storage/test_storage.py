@@ -3,10 +3,13 @@
 import errno
 import json
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file
 from support.folding import WIDTH, Encoder, as_if_trained, bn, tokens
 from torch import nn
@@ -86,6 +89,32 @@ def test_ties_are_as_saved(tmp_path, untie):
     assert torch.equal(loaded(tokens()), folded(tokens()))
 
 
+SIZES = {"vocab_size": 20, "hidden_size": 16, "num_hidden_layers": 1}
+
+
+@pytest.mark.filterwarnings("ignore:tidnorm left")
+def test_a_config_that_holds_an_infinity(tmp_path):
+    config = transformers.Mamba2Config(
+        **SIZES, num_heads=4, head_dim=8, n_groups=1, state_size=4, chunk_size=4
+    )
+    model = as_if_trained(tidnorm.convert(transformers.Mamba2ForCausalLM(config), "bn"))
+    tidnorm.save(model, tmp_path)
+    loaded = tidnorm.load(tmp_path)
+    assert loaded.config.time_step_limit[1] == float("inf")
+    assert torch.equal(loaded(tokens()).logits, model(tokens()).logits)
+
+
+@pytest.mark.parametrize("pooler", [True, False])
+def test_a_switch_that_the_config_does_not_record(tmp_path, pooler):
+    config = transformers.BertConfig(**SIZES, num_attention_heads=2, intermediate_size=16)
+    model = as_if_trained(tidnorm.convert(transformers.BertModel(config, add_pooling_layer=pooler), "bn"))
+    folded = tidnorm.fold(model, tokens())
+    tidnorm.save(folded, tmp_path)
+    loaded = tidnorm.load(tmp_path)
+    assert (loaded.pooler is not None) == pooler
+    assert torch.equal(loaded(tokens())[0], folded(tokens())[0])
+
+
 def test_metadata_and_files_go_beside_what_the_folder_holds(tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     tidnorm.save(small(), tmp_path, metadata={"labels": ["é"]}, files={"words.txt": "a b"})
@@ -116,6 +145,23 @@ def test_a_failed_save_leaves_nothing(tmp_path, monkeypatch, name, fault):
     with pytest.raises(TidnormError if isinstance(fault, OSError) else KeyboardInterrupt):
         tidnorm.save(small(), tmp_path / name)
     assert list(tmp_path.iterdir()) == []
+
+
+KILLED_SAVE = """
+import os, sys, torch, tidnorm
+sys.addaudithook(lambda event, args: event == "os.rename" and args[1].endswith(".json") and os._exit(9))
+tidnorm.save(torch.nn.Linear(2, 2), sys.argv[1])
+"""
+
+
+def test_a_save_killed_between_the_last_renames_can_be_repeated(tmp_path):
+    assert subprocess.run([sys.executable, "-c", KILLED_SAVE, tmp_path], check=False).returncode == 9
+    assert (tmp_path / "model.safetensors").exists()
+    assert not (tmp_path / "tidnorm.json").exists()
+    model = nn.Linear(2, 2)
+    tidnorm.save(model, tmp_path)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["model.safetensors", "tidnorm.json"]
+    assert torch.equal(tidnorm.load(tmp_path, nn.Linear(2, 2)).weight, model.weight)
 
 
 @pytest.mark.parametrize("name", ["model.safetensors", "tidnorm.json"])

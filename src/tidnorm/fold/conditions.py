@@ -5,16 +5,16 @@ two make a call's signature. A value that follows from the arguments alone is co
 later call. Any other cannot be foreseen, so a call that reads one vouches for no other.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
-from tidnorm._core.internals import tree_map_only
 from tidnorm._core.tensors import PLAIN, children
-from tidnorm.fold.operations import Operation
+from tidnorm.fold.graph import ByTensor
+from tidnorm.fold.operations import Operation, adds_up_to_one
 
 _DEPTH = 8  # Reaches the tensors in a key-value cache.
 
@@ -23,11 +23,24 @@ def signature(item: Any, tensors: list[Tensor], depth: int = _DEPTH) -> Hashable
     """All of `item` but the values in its tensors, which are added to `tensors`."""
     if isinstance(item, Tensor):
         tensors.append(item)
-        return item.dtype, tuple([part.shape for part in item.unbind()]) if item.is_nested else item.shape
+        shape = tuple([part.shape for part in item.unbind()]) if item.is_nested else item.shape
+        return item.dtype, item.device, shape
     if isinstance(item, PLAIN) or not depth:
         return repr(item) if isinstance(item, PLAIN) else id(item)
-    parts = [(key, signature(child, tensors, depth - 1)) for key, child in children(item)]
-    return type(item), *parts
+    if parts := [(key, signature(child, tensors, depth - 1)) for key, child in children(item)]:
+        return type(item), *parts
+    return (item.shape, item.tobytes()) if hasattr(item, "__array_interface__") else repr(item)
+
+
+def _replaced(kind: type, function: Callable[[Any], Any], item: Any) -> Any:
+    """The arguments of an operation, with `function` applied to each of that kind."""
+    if type(item) in (tuple, list):
+        return type(item)([_replaced(kind, function, part) for part in item])
+    if type(item) is dict:
+        return {key: _replaced(kind, function, part) for key, part in item.items()}
+    if type(item) is slice:
+        return slice(*_replaced(kind, function, (item.start, item.stop, item.step)))
+    return function(item) if isinstance(item, kind) else item
 
 
 @dataclass(eq=False)
@@ -41,49 +54,62 @@ class _Step:
         if self.function is None:
             return inputs[self.arguments]
         if self not in done:
-            args, kwargs = tree_map_only(_Step, lambda step: step.run(inputs, done), self.arguments)
+            args, kwargs = _replaced(_Step, lambda step: step.run(inputs, done), self.arguments)
             done[self] = self.function(*args, **kwargs)
         return done[self]
+
+
+Reads = list[tuple[_Step, Any]]
 
 
 class Conditions:
     """The values that one call read, each with the way to compute it from the call's tensors."""
 
     def __init__(self, inputs: list[Tensor]) -> None:
-        self._steps = WeakIdKeyDictionary({tensor: _Step(None, index) for index, tensor in enumerate(inputs)})
-        self._reads: list[tuple[_Step, Any]] = []
+        self._steps, self._weights = ByTensor[_Step](), ByTensor[_Step | None]()
+        for index, tensor in enumerate(inputs):
+            self._steps.put(tensor, _Step(None, index))
+        self.reads: Reads = []
         self.foreseeable = True
 
     def note(self, operation: Operation) -> None:
-        known = all(tensor in self._steps for tensor in operation.tensors)
-        if operation.in_place and operation.tensors and operation.tensors[0] in self._steps:
+        known = [id(tensor) in self._steps for tensor in operation.tensors]
+        if operation.in_place and known and known[0]:
             self._steps.clear()  # Its views have changed too.
-        elif known and not operation.is_random:
-            step = _Step(
-                operation.function, tree_map_only(Tensor, self._steps.get, (operation.args, operation.kwargs))
-            )
+        elif all(known) and not operation.is_random:
+            step = _step(operation, self._steps)
             if operation.reads_values:
-                self._reads.append((step, _outcome(operation.result)))
+                self.reads.append((step, _outcome(operation.result)))
             if isinstance(operation.result, Tensor):
-                self._steps[operation.result] = step
+                self._steps.put(operation.result, step)
             return
         self.foreseeable &= not operation.reads_values
 
-    def note_weights(self, weights: Tensor) -> None:
-        """A mean over tokens takes the shift with it only where it has a token."""
-        if weights in self._steps:
-            self._reads.append((_Step(_empty_lines, ((self._steps[weights],), {})), _empty_lines(weights)))
+    def note_mean(self, operation: Operation, hidden: Tensor, axis: int, finished: bool) -> None:
+        """A weighted sum keeps the shift only if its weights add up to 1, so it is repeated on ones."""
+        steps = {id(tensor): self._steps.get(id(tensor)) for tensor in operation.tensors}
+        ones = _Step(torch.ones, ([hidden.narrow(axis, 0, 1).shape], {"device": hidden.device}))
+        steps[id(hidden)] = self._weights.get(id(hidden), ones)
+        unknown = [tensor for tensor in operation.tensors if steps[id(tensor)] is None]
+        # Fractions that the model works out are a softmax or the like. Whole numbers are a mask.
+        self.foreseeable &= all(tensor is hidden or bool(tensor.float().frac().any()) for tensor in unknown)
+        self._weights.put(operation.result, step := None if unknown else _step(operation, steps))
+        if finished and step:
+            self.reads.append((_Step(adds_up_to_one, ([step], {})), True))
 
-    def hold(self, inputs: list[Tensor]) -> bool:
-        done: dict[_Step, Any] = {}
-        return all(_outcome(step.run(inputs, done)) == seen for step, seen in self._reads)
+
+def _step(operation: Operation, steps: Mapping[int, _Step | None]) -> _Step:
+    arguments = _replaced(Tensor, lambda tensor: steps[id(tensor)], (operation.args, operation.kwargs))
+    return _Step(operation.function, arguments)
+
+
+def hold(reads: Reads, inputs: list[Tensor]) -> bool:
+    """Whether a call on these tensors would read the same values."""
+    done: dict[_Step, Any] = {}
+    return all(_outcome(step.run(inputs, done)) == seen for step, seen in reads)
 
 
 def _outcome(result: Any) -> Any:
     if isinstance(result, Tensor | tuple):  # Only its size has reached Python.
         return signature(result, [])
     return result.tolist() if hasattr(result, "tolist") else result
-
-
-def _empty_lines(weights: Tensor) -> list[bool]:
-    return [bool(weights.any(axis).all()) for axis, size in enumerate(weights.shape) if size > 1 or not axis]

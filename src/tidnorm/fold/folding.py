@@ -18,6 +18,7 @@ from tidnorm._core.ties import retie_equal, untie_all
 from tidnorm.fold.constraints import constrain
 from tidnorm.fold.graph import Affine, Graph
 from tidnorm.fold.guard import rescaled_regions, switches_on, wiring_of
+from tidnorm.fold.inventory import Inventory
 from tidnorm.fold.modules import Absorbed, Layout, ScaleShift, StandIn
 from tidnorm.fold.plan import Fate, Plan
 from tidnorm.fold.record import Folding, FoldReport, put
@@ -78,7 +79,7 @@ def _fold_in_place(model: nn.Module, example: Batch, untie: bool, max_scale: flo
     staying = {name: fate.reason for name, fate in plan.fates.items() if fate.kind == "stays"}
     left = {name: f"one multiply-add stays, because {why}" for name, why in staying.items()} | unfoldable
     report = FoldReport([name for name in norms if name not in staying], left, notes=notes)
-    wiring = wiring_of(graph, rescaled_regions(graph, model))
+    wiring = wiring_of(graph, rescaled_regions(graph, dict(model.named_modules())))
     Folding(report, biases, _entries(model, graph, plan), wiring, switches, untied).attach(model)
 
     report.error, allowed = (
@@ -101,7 +102,7 @@ def _trace_example(model: nn.Module, example: Batch) -> tuple[Graph, list[str]]:
     args, kwargs = map_tensors(Tensor.clone, inputs.split())
     try:
         with agreement.exactly(model):
-            graph, _ = trace(model, lambda: model(*args, **kwargs), (args, kwargs))
+            graph, _ = trace(Inventory(model), lambda: model(*args, **kwargs), (args, kwargs))
     except (AttributeError, RuntimeError, TypeError) as error:
         raise TidnormError(
             f"{type(model).__name__} does not run once its norms are replaced ({error}). "

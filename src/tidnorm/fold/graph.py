@@ -5,11 +5,26 @@ to the tensor's region, the tensors joined by operations that commute with them.
 After a gain `g` and a bias `h` that the model keeps outside its norm, `B` becomes `g*B + (1 - A)*h`.
 """
 
+import weakref
 from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
+
+Item = TypeVar("Item")
+
+
+class ByTensor(dict[int, Item]):
+    """Keyed by the `id` of living tensors. torch's weak dictionary is too slow to ask this often."""
+
+    def __init__(self) -> None:
+        self._references: list[Any] = []
+
+    def put(self, tensor: Tensor, item: Item) -> None:
+        self[id(tensor)] = item
+        self._references.append(weakref.ref(tensor, partial(self.pop, id(tensor))))
 
 
 class Affine(NamedTuple):

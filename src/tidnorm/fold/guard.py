@@ -7,7 +7,7 @@ passed runs freely.
 """
 
 import inspect
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial, update_wrapper
 from typing import Any
@@ -20,12 +20,12 @@ from torch.utils.hooks import RemovableHandle
 from tidnorm._core.batches import by_name, positional_names
 from tidnorm._core.errors import TidnormError
 from tidnorm._core.huggingface.models import HARMLESS_SWITCHES, HIDDEN_STATES_SWITCH, setting
-from tidnorm._core.models import Transient
-from tidnorm.fold.conditions import Conditions, signature
+from tidnorm.fold.conditions import Conditions, Reads, hold, signature
 from tidnorm.fold.constraints import join_repeated_calls
 from tidnorm.fold.graph import Graph, Map, Region
+from tidnorm.fold.inventory import Inventory, watching
 from tidnorm.fold.modules import Absorbed, calls
-from tidnorm.fold.trace import trace
+from tidnorm.fold.trace import Folded, trace
 
 # For each map or norm that touches a rescaled tensor: whose scale it reads, with which shift, and writes.
 Wiring = dict[str, list[Any]]
@@ -35,11 +35,11 @@ _UNTOUCHED = [None, None, None]
 _MOST_SIGNATURES, _MOST_PATHS = 16_384, 8
 
 
-def rescaled_regions(graph: Graph, model: nn.Module) -> dict[Region, str]:
+def rescaled_regions(graph: Graph, modules: dict[str, nn.Module]) -> dict[Region, str]:
     """The regions that do not hold true values, each with the norm that went into it."""
     regions = {}
     for call in graph.norms:
-        if isinstance(norm := model.get_submodule(call.key), Absorbed):
+        if isinstance(norm := modules.get(call.key), Absorbed):
             regions[(call.result if norm.onward else call.source).region.root] = call.key
     return regions
 
@@ -62,8 +62,29 @@ def switches_on(module: nn.Module, arguments: dict[str, Any]) -> list[str]:
     )
 
 
-class _Passed(Transient, dict[Hashable, list[Conditions]]):
-    """By signature, the conditions under which a call has passed."""
+class _Memory:
+    """What is known of a folded model for as long as none of its parts or settings changes."""
+
+    def __init__(self, model: nn.Module, wiring: Wiring) -> None:
+        self.inventory = Inventory(model)
+        self.passed: dict[int, list[Reads]] = {}  # By signature, what the calls that passed had read.
+        self.writers = {key for key, (_, _, writes) in wiring.items() if writes}
+        # Each weight that folding changed, with the module that uses it.
+        self.rewritten = {key.split(":")[1]: key.split(":")[0] for key in wiring if ":" in key}
+        self.quantised = any(map(self._is_quantised, self.rewritten))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()  # A copy starts afresh.
+
+    def _is_quantised(self, weight: str) -> bool:
+        """Whether its layer is quantised, pruned or wrapped, and so cannot be traced as it was."""
+        owner: Any = self.inventory.model
+        for name in weight.split(".")[:-1]:
+            if (owner := getattr(owner, name, None)) is None:
+                return False
+        if type(self.inventory.parameters.get(weight)) is nn.Parameter:
+            return hasattr(owner, "weight_fake_quant")
+        return bool(owner.state_dict())  # An `nn.Identity` in its place can.
 
 
 # Code that runs while a graph is compiled can be handed constants only, so it finds its entry by key.
@@ -79,10 +100,11 @@ class Entry:
     switches: list[str]  # Those that were on in the example.
     name: str
     method: Callable[..., Any]
+    memory: _Memory | None = None
     key = ""
 
     def __post_init__(self) -> None:
-        self.module, self.passed = self.model.get_submodule(self.name), _Passed()
+        self.module = self.model.get_submodule(self.name)
         self.positional = positional_names(self.method)[1:]
         self.__setstate__({})
 
@@ -93,32 +115,33 @@ class Entry:
     @torch.compiler.disable
     def check(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         """Empty if the call is sure to pass. Else it is made under watch, and its output is in the list."""
-        module, tensors = self.module, list[Tensor]()
-        flags = [value for value in list(vars(module).values()) if isinstance(value, int | float | str)]
-        # The counter grows whenever any module is hooked.
-        state = (
-            RemovableHandle.next_id,
-            torch.is_grad_enabled(),
-            setting(module, HIDDEN_STATES_SWITCH),
-            len(args),
-        )
-        key = *state, *flags, *kwargs, *[signature(item, tensors) for item in (*args, *kwargs.values())]
-        known = self.passed.get(key, [])
-        if any(conditions.hold(tensors) for conditions in known):
-            return []
-        conditions, outputs = Conditions(tensors), []
-        if self._is_quantised():
+        memory, tensors = self._memory(), list[Tensor]()
+        if memory.quantised:
             self.check_switches(args, kwargs)
-        else:
-            call = partial(self.method, module, *args, **kwargs)
-            graph, output = trace(self.model, call, (args, kwargs), self.name, conditions)
-            self._require_same_wiring(graph)
-            outputs.append(output)
-        if len(self.passed) >= _MOST_SIGNATURES:
-            self.passed.clear()
+            return []
+        # The counter grows whenever any module is hooked.
+        state = RemovableHandle.next_id, torch.is_grad_enabled(), len(args), *kwargs
+        key = hash((*state, *[signature(item, tensors) for item in (*args, *kwargs.values())]))
+        known = memory.passed.get(key, [])
+        if any(hold(reads, tensors) for reads in known):
+            return []
+        conditions, call = Conditions(tensors), partial(self.method, self.module, *args, **kwargs)
+        graph, output = trace(
+            memory.inventory, call, (args, kwargs), self.name, Folded(memory.writers, conditions)
+        )
+        self._require_same_wiring(graph, memory)
+        if len(memory.passed) >= _MOST_SIGNATURES:
+            memory.passed.clear()
         if conditions.foreseeable:
-            self.passed[key] = [*known[1 - _MOST_PATHS :], conditions]
-        return outputs
+            memory.passed[key] = [*known[1 - _MOST_PATHS :], conditions.reads]
+        return [output]
+
+    def _memory(self) -> _Memory:
+        if self.memory is None or not self.memory.inventory.is_current():
+            with watching:  # The change may be no more than another thread's trace.
+                if self.memory is None or not self.memory.inventory.is_current():
+                    self.memory = _Memory(self.model, self.wiring)
+        return self.memory
 
     def check_switches(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """All that can be checked of a call that cannot be traced."""
@@ -128,18 +151,9 @@ class Entry:
             if unknown and switch not in self.switches:
                 raise TidnormError(f"The model was not folded with {switch}=True. {_WAY_OUT}")
 
-    def _is_quantised(self) -> bool:
-        """Whether the rewritten weights are no longer used as they are."""
-        plain = {name for name, weight in self.model.named_parameters() if type(weight) is nn.Parameter}
-        rounds = any(
-            type(m).__module__.startswith(("torch.ao.", "torchao.")) and hasattr(m, "weight_fake_quant")
-            for m in self.model.modules()
-        )
-        return rounds or not all(key.split(":")[1] in plain for key in self.wiring if ":" in key)
-
-    def _require_same_wiring(self, graph: Graph) -> None:
+    def _require_same_wiring(self, graph: Graph, memory: _Memory) -> None:
         join_repeated_calls(graph)
-        regions = rescaled_regions(graph, self.model)
+        regions = rescaled_regions(graph, memory.inventory.modules)
         for region, norm in regions.items():
             if region.pinned:
                 raise TidnormError(
@@ -147,12 +161,16 @@ class Entry:
                     f"The folded model holds a rescaled one there. {_WAY_OUT}"
                 )
         wiring = wiring_of(graph, regions)
+        misused = [name for name in graph.other_uses if name in memory.rewritten]
         for step in graph.calls():
-            if wiring.get(step.key) != self.wiring.get(step.key):
-                layer = step.weight.parameter if isinstance(step, Map) else step.key
-                raise TidnormError(
-                    f"This call connects {layer} differently than the example it was folded with. {_WAY_OUT}"
-                )
+            layer = step.weight.parameter if isinstance(step, Map) else step.key
+            borrowed = isinstance(step, Map) and memory.rewritten.get(layer, step.module) != step.module
+            if wiring.get(step.key) != self.wiring.get(step.key) or (borrowed and step.key not in wiring):
+                misused.append(layer)
+        if misused:
+            raise TidnormError(
+                f"This call connects {misused[0]} differently than the example it was folded with. {_WAY_OUT}"
+            )
 
 
 def guard(model: nn.Module, parts: Iterable[str], wiring: Wiring, switches: list[str]) -> None:
@@ -174,8 +192,13 @@ def _public_methods(model: nn.Module) -> list[str]:
 def _call(entry: Entry, /, *args: Any, **kwargs: Any) -> Any:
     if calls.checked:
         return entry.method(entry.module, *args, **kwargs)
+    # One graph break inside a `try` leaves its frame eager for every model, so that frame is not this one.
+    return _checked_call(entry, args, kwargs)
+
+
+def _checked_call(entry: Entry, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     calls.checked = True
-    try:  # After a graph break in here, such as a branch on a value, the compiler leaves this frame eager.
+    try:
         if torch.compiler.is_compiling() or torch.jit.is_tracing():
             entry.check_switches(args, kwargs)
             values = [*args, *kwargs.values()]

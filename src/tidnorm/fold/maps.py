@@ -4,11 +4,10 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
-from torch.utils.weak import WeakIdKeyDictionary
 
 from tidnorm._core.internals import base_of
-from tidnorm._core.tensors import tensors_in
-from tidnorm.fold.graph import Map, Piece, Value
+from tidnorm.fold.graph import ByTensor, Map, Piece, Value
+from tidnorm.fold.inventory import Inventory
 from tidnorm.fold.operations import DROPOUTS, Lookup, Operation
 
 _CONVOLUTIONS = ("conv1d", "conv2d", "conv3d")
@@ -35,33 +34,32 @@ class MapCall(NamedTuple):
 
 
 class MapFinder:
-    def __init__(self, model: nn.Module) -> None:
-        self._model = model
-        self._names = {id(parameter): name for name, parameter in model.named_parameters()}
+    def __init__(self, inventory: Inventory) -> None:
+        self._modules, self._parameters, self._names = (
+            inventory.modules,
+            inventory.parameters,
+            inventory.names,
+        )
         self._before_bias: set[Value] = set()
-        self._constants = WeakIdKeyDictionary()
+        self._constants = ByTensor[str | None]()
 
-    def parameter_behind(self, tensor: object) -> str | None:
+    def parameter_behind(self, tensor: Any) -> str | None:
         """The name of the parameter that `tensor` is, or is a view of."""
-        if not isinstance(tensor, Tensor):
-            return None
         return self._names.get(id(tensor)) or self._names.get(id(base_of(tensor)))
 
     def constant(self, tensor: object) -> str | None:
         """The parameters from which alone `tensor` is computed, as `1 + gain` is."""
-        return self.parameter_behind(tensor) or (
-            self._constants.get(tensor) if isinstance(tensor, Tensor) else None
-        )
+        return self.parameter_behind(tensor) or self._constants.get(id(tensor))
 
     def note_constant(self, operation: Operation) -> None:
         names = [self.constant(tensor) for tensor in operation.inputs()]
         if isinstance(operation.result, Tensor):
             fixed = all(names) and not operation.is_random and operation.name not in DROPOUTS
-            self._constants[operation.result] = " ".join(map(str, names)) if fixed else None
+            self._constants.put(operation.result, " ".join(map(str, names)) if fixed else None)
 
     def is_view(self, operation: Operation) -> bool:
         """Whether the operation only takes views of a parameter, which is no use of it yet."""
-        results = tensors_in(operation.result)
+        results = operation.results
         return bool(results) and not operation.in_place and all(map(self.parameter_behind, results))
 
     def in_operation(self, scope: str, operation: Operation) -> MapCall | None:
@@ -86,7 +84,7 @@ class MapFinder:
         found = self._map(scope, weight, bias)
         if found is None or self.parameter_behind(x):
             return None
-        module = self._model.get_submodule(scope)
+        module = self._modules[scope]
         if isinstance(module, _TAKE_A_BIAS) and module.bias is None and _covers(whole, module.weight):
             found.free_bias = "bias"
         cannot_read = f"{scope or 'the model'} is a transposed convolution" if name in _TRANSPOSED else None
@@ -100,7 +98,7 @@ class MapFinder:
 
     def in_attention(self, scope: str, call: Operation) -> Iterator[MapCall]:
         """The four maps of an `nn.MultiheadAttention`."""
-        module: Any = self._model.get_submodule(scope)
+        module: Any = self._modules[scope]
         if module.in_proj_weight is None:
             weights = module.q_proj_weight, module.k_proj_weight, module.v_proj_weight
         else:
@@ -146,7 +144,7 @@ class MapFinder:
 
     def _piece(self, view: Tensor) -> Piece:
         name = str(self.parameter_behind(view))
-        offset = view.storage_offset() - self._model.get_parameter(name).storage_offset()
+        offset = view.storage_offset() - self._parameters[name].storage_offset()
         return Piece(name, tuple(view.shape), view.stride(), int(offset))
 
 

@@ -4,15 +4,14 @@ The name of an operation says whether it can commute with them. Where the channe
 it on a tensor of channel numbers, so equal sizes (T = C) mislead nothing. Other operations pin their inputs.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import cache
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tidnorm._core.tensors import tensors_in
 from tidnorm.fold.graph import Affine, Pooling, Value
 
 
@@ -38,7 +37,11 @@ _METADATA = _names(
 )
 # These hand Python the values in a tensor, or a size that depends on them.
 _VALUE_READS = _names("bool int float index item tolist numpy array equal allclose is_nonzero contains")
-_DATA_SIZED = _names("nonzero argwhere unique unique_consecutive masked_select bincount")
+_DATA_SIZED = _names(
+    "nonzero argwhere unique unique_consecutive masked_select bincount one_hot pack_padded_sequence"
+)
+# Any other operation may take a tensor of one integer as a size.
+_ARITHMETIC = _names("add sub rsub mul div eq ne lt le gt ge clamp where masked_fill") | _CASTS
 _SYNONYMS = {
     "radd": "add",
     "rmul": "mul",
@@ -52,29 +55,40 @@ _SYNONYMS = {
 _AUGMENTED = {"__iadd__": "add_", "__isub__": "sub_", "__imul__": "mul_", "__itruediv__": "div_"}
 
 
-@cache
-def _parsed(name: str) -> tuple[str, bool]:
+@lru_cache(1024)
+def _parsed(function: Any) -> tuple[str, bool]:
     """The plain name, and whether the operation works in place."""
+    name = getattr(function, "__name__", "an operation")
+    name = function.__self__.__name__ if name == "__get__" else name
     name = _AUGMENTED.get(name, name)
     in_place = (name.endswith("_") and not name.endswith("__")) or name == "__setitem__"
     return _SYNONYMS.get(name.strip("_"), name.strip("_")), in_place
 
 
-@dataclass
-class Operation:
-    function: Callable[..., Any]
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    result: Any
+def tensors_among(items: Iterable[Any]) -> list[Tensor]:
+    """`tensors_in` for what torch's functions take and return, at a fraction of its cost."""
+    found = []
+    for item in items:
+        if isinstance(item, Tensor):
+            found.append(item)
+        elif isinstance(item, (list, tuple)):
+            found += tensors_among(item)
+        elif type(item) is slice:
+            found += tensors_among((item.start, item.stop, item.step))
+    return found
 
-    def __post_init__(self) -> None:
-        name = getattr(self.function, "__name__", "an operation")
-        if name == "__get__":
-            name = self.function.__self__.__name__  # type: ignore[attr-defined]
-        self.name, self.in_place = _parsed(name)
-        self.in_place |= self.kwargs.get("inplace") is True and self.name not in DROPOUTS
-        self.is_metadata = self.name in _METADATA and not isinstance(self.result, Tensor)
-        self.tensors = [] if self.is_metadata else tensors_in([*self.args, *self.kwargs.values()])
+
+def only_describes(function: Any, result: Any) -> bool:
+    return _parsed(function)[0] in _METADATA and not isinstance(result, Tensor)
+
+
+class Operation:
+    def __init__(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
+        self.function, self.args, self.kwargs, self.result = function, args, kwargs, result
+        self.name, self.in_place = _parsed(function)
+        self.in_place |= kwargs.get("inplace") is True and self.name not in DROPOUTS
+        self.tensors = tensors_among((*args, *kwargs.values()))
+        self.results = tensors_among((result,))
 
     @property
     def is_random(self) -> bool:
@@ -84,8 +98,13 @@ class Operation:
     def reads_values(self) -> bool:
         if self.name in _VALUE_READS:
             return not isinstance(self.result, Tensor)  # Some are casts too.
-        selects = self.name == "getitem" and any(index.dtype == torch.bool for index in self.tensors[1:])
-        return selects or self.name in _DATA_SIZED or (self.name == "where" and len(self.args) == 1)
+        if self.name in _DATA_SIZED or (self.name == "where" and len(self.args) == 1):
+            return True
+        if self.name == "getitem" and any(index.dtype == torch.bool for index in self.tensors[1:]):
+            return True
+        if self.name in ("repeat_interleave", "tensor_split"):
+            return len(self.tensors) > 1
+        return self.name not in _ARITHMETIC and any(map(_is_integer, self.tensors))
 
     def argument(self, position: int, keyword: str, default: Any = None) -> Any:
         return self.args[position] if position < len(self.args) else self.kwargs.get(keyword, default)
@@ -103,6 +122,10 @@ class Operation:
         return self.function(first, *self.args[1:], **self.kwargs)
 
 
+def _is_integer(tensor: Tensor) -> bool:
+    return not tensor.ndim and tensor.dtype in (torch.int64, torch.int32)
+
+
 Lookup = Callable[[Any], Value | None]
 # The inputs that the scale passes through, and the value of each tensor in the result.
 Passage = tuple[list[Value], list[Value]]
@@ -110,7 +133,7 @@ Passage = tuple[list[Value], list[Value]]
 
 def follow(operation: Operation, lookup: Lookup, constant: Callable[[Any], str | None]) -> Passage | None:
     """Carry traced values through an operation. None if it does not commute with a scale and shift."""
-    results = tensors_in(operation.result)
+    results = operation.results
     if not (operation.args and results) or "out" in operation.kwargs:
         return None
     if not all(result.is_floating_point() for result in results):
@@ -165,12 +188,16 @@ def _move(operation: Operation, tensors: list[Tensor], lookup: Lookup) -> Passag
         or len({(value.shift, value.gains) for value in values}) != 1
     ):
         return None
+    if operation.name in ("view", "reshape") and values[0].axis == -1:  # Common, and plain without a probe.
+        before, after = tensors[0], operation.result
+        if (before.shape[-1:], before.dtype) == (after.shape[-1:], after.dtype):
+            return values, [_derived(values[0])]
     probes = [_channel_numbers(tensor, value.axis) for tensor, value in zip(tensors, values, strict=True)]
     try:
         moved = operation.on(probes if operation.name in _JOINS else probes[0])
     except RuntimeError:  # A view that only the real tensor's strides or dtype allow.
         return None
-    axes = [_channel_axis(probe, tensors[0].shape[values[0].axis]) for probe in tensors_in(moved)]
+    axes = [_channel_axis(probe, tensors[0].shape[values[0].axis]) for probe in tensors_among([moved])]
     if None in axes:
         return None
     writer = values[0].writer if len(values) == 1 else None
@@ -272,7 +299,11 @@ def _unweighted(tensor: Tensor) -> Pooling:
     return Pooling(torch.ones_like(tensor, dtype=torch.float32), summed=False, fractional=False)
 
 
+def adds_up_to_one(sums: Tensor) -> bool:
+    return bool(((sums - 1).abs() < 1e-4).all())
+
+
 def _pooled(value: Value, axis: int, pooling: Pooling) -> Value:
     # Weights of 1 alone prove nothing: the example's mask may have had no padding.
-    finished = pooling.summed and pooling.fractional and bool(((pooling.weights - 1).abs() < 1e-4).all())
+    finished = pooling.summed and pooling.fractional and adds_up_to_one(pooling.weights)
     return _derived(value, axis=axis, writer=None, pooling=None if finished else pooling)
