@@ -118,6 +118,7 @@ TESTS = {
     "range": lambda m, mask: len(torch.arange(mask.sum())) < 6,
     "repeats": lambda m, mask: len(torch.ones(6).repeat_interleave(mask.flatten())) < 6,
     "changed in place": lambda m, mask: int(mask.clone().sub_(1).sum()) < 0,
+    "changed through a view": lambda m, mask: int(((own := mask.clone())[1].sub_(1), own)[1].min()) < 0,
     "through a weight": lambda m, mask: (mask * m.one).min().item() == 0,
     "in a part": lambda m, mask: m.padded(mask),
 }
@@ -207,8 +208,9 @@ def test_a_rewritten_weight_serves_nothing_else(use):
         folded(x, True)
 
 
-def test_a_call_is_traced_once_for_each_size_and_each_way_that_its_branches_go(traced):
-    family = FAMILIES["bert"]
+@pytest.mark.parametrize("name", ["bert", "t5"])
+def test_a_call_is_traced_once_for_each_size_and_each_way_that_its_branches_go(traced, name):
+    family = FAMILIES[name]
     folded = fold(as_if_trained(tidnorm.convert(family.build(), "bn")), family.batch())
     traced.clear()
     for seed in range(5):
@@ -318,6 +320,24 @@ def test_observers_calibrate_a_folded_model():
     observed = ao.prepare(folded)
     torch.testing.assert_close(observed(x), model(x))
     assert (ao.convert(observed)(x) - model(x)).norm() < 0.1 * model(x).norm()
+
+
+def test_a_model_cast_in_inference_mode():
+    folded, model = folded_pair()
+    with torch.inference_mode():
+        logits = folded.double()(tokens(2, 3))
+    torch.testing.assert_close(logits.float(), model(tokens(2, 3)))
+
+
+def test_a_model_with_compiled_blocks():
+    torch.compiler.reset()
+    family = FAMILIES["gpt2"]
+    model = as_if_trained(tidnorm.convert(family.build(), "bn"))
+    folded = fold(model, family.batch())
+    for block in folded.transformer.h:
+        block.compile(backend="eager")
+    for length in (2, 2, 3):
+        assert_same_function(folded, model, tokens(1, length), use_cache=False)
 
 
 def test_a_graph_break_in_one_model_leaves_the_next_compiled():

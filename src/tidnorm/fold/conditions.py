@@ -75,7 +75,7 @@ class Conditions:
     def note(self, operation: Operation) -> None:
         known = [id(tensor) in self._steps for tensor in operation.tensors]
         if operation.in_place and known and known[0]:
-            self._steps.clear()  # Its views have changed too.
+            self._steps.forget_views(operation.tensors[0])
         elif all(known) and not operation.is_random:
             step = _step(operation, self._steps)
             if operation.reads_values:

@@ -26,6 +26,17 @@ class ByTensor(dict[int, Item]):
         self[id(tensor)] = item
         self._references.append(weakref.ref(tensor, partial(self.pop, id(tensor))))
 
+    def forget_views(self, tensor: Tensor) -> None:
+        for other in [reference() for reference in self._references]:
+            if other is not None and share_memory(other, tensor):
+                self.pop(id(other), None)
+
+
+def share_memory(one: Tensor, other: Tensor) -> bool:
+    if any(tensor.is_nested or tensor.is_sparse for tensor in (one, other)):
+        return True  # They may.
+    return one.untyped_storage().data_ptr() == other.untyped_storage().data_ptr()
+
 
 class Affine(NamedTuple):
     """The per-channel map `scale * x + shift`, in float64 on the CPU."""

@@ -42,10 +42,19 @@ class MapFinder:
         )
         self._before_bias: set[Value] = set()
         self._constants = ByTensor[str | None]()
+        # The views of a parameter that was made or cast in inference mode do not know their base.
+        self._by_memory = {
+            parameter.untyped_storage().data_ptr(): name
+            for name, parameter in self._parameters.items()
+            if parameter.is_inference()
+        }
 
     def parameter_behind(self, tensor: Any) -> str | None:
         """The name of the parameter that `tensor` is, or is a view of."""
-        return self._names.get(id(tensor)) or self._names.get(id(base_of(tensor)))
+        name = self._names.get(id(tensor)) or self._names.get(id(base_of(tensor)))
+        if name is None and self._by_memory and isinstance(tensor, Tensor):
+            return self._by_memory.get(tensor.untyped_storage().data_ptr())
+        return name
 
     def constant(self, tensor: object) -> str | None:
         """The parameters from which alone `tensor` is computed, as `1 + gain` is."""

@@ -14,7 +14,7 @@ from tidnorm._core import internals
 from tidnorm._core.isolation import kept_tensors, override
 from tidnorm._core.tensors import tensors_in
 from tidnorm.fold.conditions import Conditions
-from tidnorm.fold.graph import ByTensor, Graph, NormCall, Region, Value
+from tidnorm.fold.graph import ByTensor, Graph, NormCall, Region, Value, share_memory
 from tidnorm.fold.inventory import Inventory, watching
 from tidnorm.fold.maps import MapCall, MapFinder
 from tidnorm.fold.modules import Absorbed, StandIn
@@ -36,7 +36,8 @@ def trace(
 ) -> tuple[Graph, Any]:
     """Run `call`, which passes `inputs` to the model's module `name`, and return its graph and output."""
     tracer = _Tracer(inventory, name, folded)
-    with watching, ExitStack() as stack:
+    # A compiled part would hide its operations, or compile the tracer.
+    with watching, torch.compiler.set_stance("force_eager"), ExitStack() as stack:
         for path, module in inventory.modules.items():
             override(stack, module, "forward", partial(tracer.forward, path, module, module.forward))
             if folded and internals.has_hooks(module):
@@ -239,8 +240,4 @@ class _Tracer(TorchFunctionMode):
                 self._bind(inputs[0], Value(target.region, target.axis), alias=target)
         first = self._lookup(inputs[0])
         for tensor, value in zip(operation.results, results, strict=False):
-            shared = (
-                tensor.is_nested
-                or tensor.untyped_storage().data_ptr() == inputs[0].untyped_storage().data_ptr()
-            )
-            self._bind(tensor, value, alias=first if shared else None)
+            self._bind(tensor, value, alias=first if share_memory(tensor, inputs[0]) else None)
