@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 
+import numpy as np
 import pytest
 import torch
 from support.conversion import assert_follow, attend, causal, converted, masks_used
@@ -71,6 +72,38 @@ def test_another_mask_is_refused_with_a_line_that_works(form, by_keyword):
     assert_follow(masks_used(model, *args, **kwargs), real)
 
 
+@pytest.mark.parametrize("name", ["mask", "pad_mask"])
+@pytest.mark.parametrize("marks_padding", [False, True])
+@pytest.mark.parametrize(("length", "filler"), [(9, None), (11, 0)], ids=["a full row", "visible padding"])
+def test_the_line_is_the_right_way_up_whatever_the_name(name, marks_padding, length, filler):
+    model = converted(taking(name, lambda mask: (mask ^ marks_padding)[:, None]))
+    ids, real = padded_ids(UNEVEN, length=length)
+    ids = ids if filler == 0 else torch.arange(ids.numel()).view_as(ids)
+    assert suggested(model, ids, real ^ marks_padding)(ids, real ^ marks_padding).equal(real)
+
+
+def test_a_square_first_batch_is_refused_with_a_line_that_works():
+    ids, real = padded_ids(SQUARE)
+    model = converted(taking("attention_mask", lambda mask: mask[:, None] > 0))
+    assert suggested(model, ids, real.long())(ids, real.long()).equal(real)
+    model = converted(build(lambda m, x, lengths: m.a(m.embed(x.mT)), embed=nn.Linear(5, WIDTH)))
+    frames = torch.randn(4, 5, 4)
+    assert suggested(model, frames, list(SQUARE))(frames, list(SQUARE)).equal(real)
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_the_line_gives_each_side_of_a_translator_its_own_mask(masked):
+    def forward(m, src, tgt, src_mask=None, tgt_mask=None):
+        return m.encoder(m.embed(src)) + m.decoder(m.embed(tgt))
+
+    sides = {"encoder": nn.Sequential(nn.LayerNorm(WIDTH)), "decoder": nn.LayerNorm(WIDTH)}
+    model = converted(build(forward, **sides))
+    (src, src_real), (tgt, tgt_real) = padded_ids(UNEVEN), padded_ids((2, 9, 4))
+    args = (src, tgt, src_real[:, None], causal(tgt_real)) if masked else (src, tgt)
+    tidnorm.set_mask(model, suggested(model, *args))
+    assert_follow(masks_used(model, *args), {"encoder.0": src_real, "decoder": tgt_real}.__getitem__)
+
+
 @pytest.mark.parametrize("name", ["padding_mask", "keep"])
 def test_a_mask_is_refused_whatever_its_name_and_although_it_hides_nothing(name):
     ids, real = padded_ids(FULL)
@@ -117,7 +150,7 @@ def test_visible_padding_is_refused_with_a_line_that_works(first, left):
     assert_follow(masks_used(model, ids), real)
 
 
-@pytest.mark.parametrize("filler", [0.0, torch.nan])
+@pytest.mark.parametrize("filler", [0.0, torch.nan, -11.5])
 @pytest.mark.parametrize("order", [(0, 1, 2), (1, 0, 2), (0, 2, 1)])
 def test_so_are_padded_frames(order, filler):
     model = converted(
@@ -159,11 +192,16 @@ def test_padding_idx_and_what_it_does_not_account_for():
 
 
 @pytest.mark.parametrize("order", [(0, 1, 2), (1, 0, 2), (0, 2, 1)])
-@pytest.mark.parametrize("pack", [torch.tensor, list])
+@pytest.mark.parametrize("pack", [torch.tensor, list, np.array, lambda n: torch.tensor(n)[:, None]])
 def test_lengths_in_any_layout(order, pack):
     model = converted(build(lambda m, x, lengths: m.a(m.embed(x.permute(order))), embed=nn.Linear(5, WIDTH)))
     real = padded_ids(UNEVEN, length=11)[1]
     assert_follow(masks_used(model, torch.randn(3, 11, 5).permute(order), pack(UNEVEN)), real)
+
+
+def test_lengths_of_a_spectrogram_with_one_channel():
+    model = converted(build(lambda m, x, lengths: m.a(m.embed(x[:, 0].mT)), embed=nn.Linear(5, WIDTH)))
+    assert_follow(masks_used(model, torch.randn(3, 1, 5, 9), list(UNEVEN)), padded_ids(UNEVEN)[1])
 
 
 def test_lengths_that_are_not_the_tokens_own():
@@ -185,6 +223,22 @@ def test_a_hugging_face_decoder_without_its_mask(left):
     assert_follow(masks_used(model, ids, labels=ids.masked_fill(~real, -100)), real)
     with pytest.raises(MaskError, match="input_ids != 9"):
         model(ids)
+
+
+def test_labels_beside_embeddings():
+    ids, real = padded_ids(UNEVEN)
+    model, labels = converted(FAMILIES["gpt2"].build()), ids.masked_fill(~real, -100)
+    assert_follow(masks_used(model, inputs_embeds=torch.randn(3, 9, WIDTH), labels=labels), real)
+
+
+@pytest.mark.parametrize(("key", "place"), [("bos_token_id", 0), ("eos_token_id", -1)])
+def test_a_pad_id_that_also_opens_or_ends_a_text_is_not_taken_for_padding(key, place):
+    model, ids = FAMILIES["gpt2"].build(), padded_ids(FULL)[0]
+    setattr(model.config, key, model.config.pad_token_id)
+    ids[:, place] = model.config.pad_token_id
+    assert_follow(masks_used(converted(model), ids), None)
+    with pytest.raises(MaskError, match="input_ids != 0"):
+        model(padded_ids(UNEVEN)[0])
 
 
 def test_the_labels_of_a_masked_language_model_say_nothing_of_padding():

@@ -8,6 +8,7 @@ from support.families import (
     CLASSIFIER,
     ENCODER,
     FAMILIES,
+    SEQ2SEQ,
     VOCABULARY,
     WIDTH,
     Block,
@@ -131,6 +132,14 @@ def test_a_decoder_is_never_given_the_encoders_mask(name, target_lengths):
     ]:
         masks = masks_used(model, ids, real.long(), **decoder)
         assert_follow(masks, lambda name, expected=expected: expected if "decoder" in name else real)
+
+
+def test_a_decoder_with_more_rows_than_labels_is_an_error():
+    sizes = {"hidden_size": WIDTH, "num_encoder_layers": 1, "num_decoder_layers": 1, "vocab_size": VOCABULARY}
+    model = converted(hugging_face("prophetnet", SEQ2SEQ, **sizes)())
+    (ids, real), (target, target_real) = padded_ids(UNEVEN), padded_ids((2, 5, 4))
+    with pytest.raises(MaskError, match=r"got input \(3, 15, 16\) but labels"):
+        model(ids, real.long(), labels=target.masked_fill(~target_real, -100), use_cache=False)
 
 
 def test_a_decoder_that_reads_the_encoders_input_follows_its_mask():

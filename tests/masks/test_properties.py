@@ -69,29 +69,25 @@ def run(seed):
     tokens = "ids" if name == "padding_idx" else rng.choice(["ids", "frames", "channels first"])
     left, visible = name != "lengths" and rng.random() < 0.5, name == "padding_idx" or rng.random() < 0.5
     model = converted(Model(layout, tokens, 0 if name == "padding_idx" else None))
-    outputs, plain = [], conventional
+    outputs, must_train = [], conventional
     model.register_forward_hook(lambda *call: outputs.append(call[-1]))
     for step in range(4):
         x, real = draw_batch(rng, tokens, left, visible)
         sizes = [*real.shape, FEATURES, HEADS]
-        plain &= (
-            len(set(sizes)) == 4 and bool(real.any(1).all() or real.all(1).any() or visible)
-            if not step
-            else True
-        )
-        plain &= real.shape[0] > 1 and len(set(sizes)) == 4
+        # A convention may be refused only where the sizes do not tell the axes apart.
+        must_train &= len(real) > 1 and len(set(sizes)) == len(sizes)
         expected = LAYOUTS[layout](real)
         try:
             mask = masks_used(model, x, **({} if name == "padding_idx" else {name: make(real)}))["norm"]
             (outputs[-1] * torch.randn_like(outputs[-1]))[expected].sum().backward()
         except MaskError:
-            return False, plain
+            return False, must_train
         assert torch.equal(torch.ones_like(expected) if mask is None else mask, expected), (seed, step)
-    return True, plain
+    return True, must_train
 
 
 @pytest.mark.parametrize("first", range(0, 1500, 500))
 def test_the_right_mask_or_an_error(first):
     outcomes = {seed: run(seed) for seed in range(first, first + 500)}
-    assert [seed for seed, (trained, plain) in outcomes.items() if plain and not trained] == []
+    assert [seed for seed, (trained, must_train) in outcomes.items() if must_train and not trained] == []
     assert 150 < sum(trained for trained, _ in outcomes.values()) < 350

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -105,8 +106,8 @@ class Call:
     def _arguments(self) -> list[Argument]:
         found = []
         for name, value in by_name(self.scope.positional, self.args, self.kwargs).items():
-            if isinstance(value, list | tuple) and value and type(value[0]) is int and names.is_lengths(name):
-                value = torch.tensor(value)
+            if names.is_lengths(name):
+                value = _as_lengths(value)
             for path, tensor in named_tensors(value, 1):
                 key = path[0] if path else name
                 code = name if not path else name + key if str(key)[0] == "." else f"{name}[{key!r}]"
@@ -115,12 +116,21 @@ class Call:
         return found
 
 
+def _as_lengths(value: Any) -> Any:
+    """They may come as a list, an array or a column."""
+    is_list = isinstance(value, list | tuple) and value and isinstance(value[0], int | np.integer)
+    if is_list or isinstance(value, np.ndarray):
+        value = torch.tensor(value)
+    return value[:, 0] if isinstance(value, Tensor) and value.shape[1:] == (1,) else value
+
+
 class Routing:
     """What the norms of one model share."""
 
     def __init__(self, function: MaskFunction | None) -> None:
         self.function, self.passes, self.checker = function, Passes(), Checker()
         self.top: Call | None = None  # The innermost call under way.
+        self.sides: dict[str, bool] = {}  # By glob on the norms of an encoder-decoder: is it the decoder?
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"top": None}

@@ -18,16 +18,20 @@ EARLY_PASSES, _THEN_EVERY = 32, 100
 _FEWEST_AT_FIRST, _FEWEST_LATER = 3, 6
 
 
-def _fillers(tokens: Tensor) -> Iterator[tuple[Tensor, int, str]]:
+def fillers(tokens: Tensor) -> Iterator[tuple[Tensor, int, str]]:
     """Each filler that is found only at one end of the sequences: its places, their time axis, its code."""
     tables: list[tuple[Tensor, str]] = []
     if tokens.dim() == 2 and not tokens.is_floating_point() and tokens.numel():
         edges = Counter(torch.cat([tokens[0], tokens[-1], tokens[:, 0], tokens[:, -1]]).tolist())
         tables = [(tokens == value, f"{{0}} != {value}") for value, _ in edges.most_common(3)]
-    elif tokens.dim() == 3 and tokens.is_floating_point():
+    elif tokens.dim() == 3 and tokens.is_floating_point() and tokens.numel():
         for axis in (2, 1):  # The channels are last or second.
-            sizes = tokens.abs().sum(axis)
-            tables += [(sizes == 0, f"{{0}}.any({axis})"), (sizes.isnan(), f"~{{0}}.isnan().any({axis})")]
+            low, high = tokens.amin(axis), tokens.amax(axis)
+            tables += [
+                ((low == 0) & (high == 0), f"{{0}}.any({axis})"),
+                (high.isnan(), f"~{{0}}.isnan().any({axis})"),
+                (high == low.min(), f"{{0}}.amax({axis}) > {{0}}.min()"),  # A log spectrogram's silence.
+            ]
     for table, code in tables:
         for time in (1, 0) if 1 < table.sum() < table.numel() else ():
             steps = table.char().diff(dim=time)
@@ -37,7 +41,7 @@ def _fillers(tokens: Tensor) -> Iterator[tuple[Tensor, int, str]]:
 
 def unaccounted(passes: int, tokens: Tensor, real: Tensor | None = None) -> str | None:
     """Visible padding that is taken for real tokens."""
-    for filler, time, code in _fillers(tokens):
+    for filler, time, code in fillers(tokens):
         counted = filler & real if real is not None and real.shape == filler.shape else filler
         # What fills a whole line may be an opening token or an unused channel, seen along the other axis.
         runs = [run for run in counted.sum(time).tolist() if run < filler.shape[time]] or [0]
@@ -55,15 +59,11 @@ def contradicted(passes: int, tokens: Tensor, real: Tensor, source: Tensor | Non
         return "..."
     if passes > EARLY_PASSES or real.all():
         return None
-    fillers = [(filler, code) for filler, _, code in _fillers(tokens) if filler.shape == real.shape]
-    if any(filler.equal(~real) for filler, _ in fillers):
+    visible = list(fillers(tokens))
+    if any(filler.equal(~real) for filler, _, _ in visible):
         return None
-    for filler, code in fillers:
-        if filler.equal(~real.flip(1) if is_lengths else real):
-            return code
-    # An empty sequence and no full one is how a batch that is padded to its longest looks, inverted.
-    inverted = passes == 1 and not real.any(1).all() and not real.all(1).any()
-    return "..." if inverted and source is not None and not is_lengths else None
+    opposite = ~real.flip(1) if is_lengths else real
+    return next((code for filler, _, code in visible if filler.equal(opposite)), None)
 
 
 def differ(passes: int, first: Tensor, *others: Tensor) -> str | None:
@@ -84,22 +84,28 @@ class Checker(Transient):
         self.key, self.passes = str(id(self)), Counter[str]()
         _CHECKERS[self.key] = self
 
+    def run(self, check: str, tensors: list[Tensor], argument: str) -> str | None:
+        device, tensors = tensors[0].device, [tensor.detach() for tensor in tensors]
+        passes = self.passes[check + argument] = self.passes[check + argument] + 1
+        # Looking makes the host wait for an accelerator, so there it soon becomes rare.
+        due = device.type == "cpu" or check == "differ" or passes <= EARLY_PASSES or passes % _THEN_EVERY == 0
+        blind = device.type == "meta" or (device.type == "cuda" and torch.cuda.is_current_stream_capturing())
+        if blind or not due:
+            return None
+        code = _CHECKS[check](passes, *[tensor.to(device) for tensor in tensors])
+        return code and code.format(argument)
+
     def require(self, check: str, tensors: list[Tensor], message: str, argument: str) -> Tensor:
-        """Raise the message if the check finds fault. A compiled graph must use the True that comes back."""
-        run = torch.ops.tidnorm.check_padding if torch.compiler.is_dynamo_compiling() else _run
-        return run(check, [tensor.detach() for tensor in tensors], self.key, message, argument)
+        """Have a compiled graph raise the message on a fault. It must use the True that comes back."""
+        return torch.ops.tidnorm.check_padding(
+            check, [tensor.detach() for tensor in tensors], self.key, message, argument
+        )
 
 
 def _run(check: str, tensors: list[Tensor], key: str, message: str, argument: str) -> Tensor:
-    counts, device = _CHECKERS[key].passes, tensors[0].device
-    passes = counts[check + argument] = counts[check + argument] + 1
-    # Looking makes the host wait for an accelerator, so there it soon becomes rare.
-    due = device.type == "cpu" or check == "differ" or passes <= EARLY_PASSES or passes % _THEN_EVERY == 0
-    blind = device.type == "meta" or (device.type == "cuda" and torch.cuda.is_current_stream_capturing())
-    code = _CHECKS[check](passes, *[tensor.to(device) for tensor in tensors]) if due and not blind else None
-    if code is not None:
-        raise MaskError(message.replace("<code>", code.format(argument)))
-    return torch.ones((), dtype=torch.bool, device=device)
+    if (code := _CHECKERS[key].run(check, tensors, argument)) is not None:
+        raise MaskError(message.replace("<code>", code))
+    return torch.ones((), dtype=torch.bool, device=tensors[0].device)
 
 
 # As an operator, a check sees the real values in every run of a compiled graph.

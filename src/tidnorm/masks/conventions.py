@@ -105,14 +105,16 @@ def _implied(scope: Scope, given: dict[str, Argument]) -> list[tuple[Argument, T
     if labels is not None and (labels.tensor.dim() != 2 or labels.tensor.is_floating_point()):
         labels = None
     found, pad = [], scope.pad_token_id
-    if scope.is_pretrained and ids is not None and ids.tensor.dim() == 2 and "attention_mask" not in given:
-        written = ids.tensor != pad if isinstance(pad, int) else torch.ones_like(ids.tensor, dtype=torch.bool)
-        started, unfinished = _up_to_last(written.flip(1)).flip(1), _up_to_last(written)
-        if scope.is_causal and labels is not None and labels.tensor.shape == ids.tensor.shape:
-            labelled = _up_to_last(labels.tensor != IGNORED_LABEL) & started
-            found.append((labels, labelled if scope.pads_with_eos else labelled & unfinished, "", ""))
-        elif isinstance(pad, int):
-            found.append((ids, started & unfinished, "", "pad_token_id"))
+    if scope.is_pretrained and "attention_mask" not in given:
+        text = None
+        # An id that also opens or ends a text does not tell where the padding is.
+        if ids is not None and ids.tensor.dim() == 2 and isinstance(pad, int) and not scope.pad_is_real:
+            written = ids.tensor != pad
+            text = _up_to_last(written.flip(1)).flip(1) & _up_to_last(written)
+            found = [(ids, text, "", "pad_token_id")]
+        if scope.is_causal and labels is not None and labels.tensor.shape == (ids or labels).tensor.shape:
+            labelled = _up_to_last(labels.tensor != IGNORED_LABEL)
+            found = [(labels, labelled if text is None else labelled & text, "", "")]
     if not (scope.is_pretrained and scope.is_two_sided) or "decoder_attention_mask" in given:
         return found
     if labels is not None:

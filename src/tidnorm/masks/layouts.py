@@ -39,7 +39,7 @@ def layouts(mask: Sequence[int], rows: Sequence[int]) -> list[Layout]:
     """Every way in which the mask's tokens can lie in `rows`, the most usual first."""
     pairs = [pair for axis in range(1, len(rows)) for pair in ((0, axis), (axis, 0))]
     found = [Layout(b, t, t < b) for b, t in pairs if rows[b] == mask[0] and rows[t] == mask[1]]
-    if not found and len(rows) > 0 and rows[0] == mask[0] * mask[1]:
+    if not found and len(rows) > 0 and mask[1] != 1 and rows[0] == mask[0] * mask[1]:
         return [Layout(0, 0), Layout(0, 0, True)]
     return found
 

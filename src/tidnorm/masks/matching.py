@@ -62,8 +62,9 @@ def match(chain: list[Call], sides: Mapping[str, bool], x: Tensor) -> Match:
                 sequences = [item for item in _tokens(call, sides) if _may_hold(item.tensor, rows)]
                 rival = call.scope.library is None and len(sequences) > _count(readings)
                 return _ordered(readings + [Reading(None)] * rival, chain[0], x)._replace(tokens=sources)
-            elif masks and rank != IMPLIED and misfit is None and not _has_others(call, sides, masks):
-                misfit = masks[0]
+            elif masks and misfit is None and not _has_others(call, sides, masks):
+                # Padding in ids is left to the checks, but a decoder may be given only labels.
+                misfit = masks[0] if rank != IMPLIED or (masks[0].library and side) else None
     return Match([], tokens=sources, misfit=misfit)
 
 

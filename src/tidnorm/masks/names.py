@@ -17,7 +17,7 @@ _SELECTION = {
     "perm",
     "cls",
 }
-_LENGTH = {"len", "lens", "length", "lengths", "ilens", "seqlen", "seqlens"}
+_LENGTH = {"len", "lens", "length", "lengths", "ilens", "xlens", "seqlen", "seqlens"}
 _OF_THE_INPUT = {"seq", "sequence", "input", "inputs", "src", "source", "valid", "real", "true", "actual"}
 _LABELS = {"label", "labels", "targets", "tags", "y"}
 _POSITIONS = {"type", "types", "segment", "segments", "position", "positions", "pos"}
@@ -68,3 +68,10 @@ def is_source(name: str) -> bool:
 def is_target(name: str) -> bool:
     """Whether it belongs to the decoder's side of an encoder-decoder."""
     return _mentions(name, _TARGET)
+
+
+def side_glob(path: str) -> str:
+    """The glob of the encoder or the decoder that this module is in."""
+    parts = path.split(".")
+    end = next(i for i, part in enumerate(parts, 1) if is_source(part) != is_target(part))
+    return ".".join(parts[:end] + ["*"] * (end < len(parts)))

@@ -1,14 +1,10 @@
-"""When a match cannot be trusted, and the line that the user adds to settle it."""
+"""When a match cannot be trusted."""
 
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-from tidnorm._core.batches import by_name
-from tidnorm.masks import checks
-from tidnorm.masks.calls import Call
-from tidnorm.masks.conventions import IMPLIED, Mask
+from tidnorm.masks.conventions import IMPLIED
 from tidnorm.masks.layouts import POOLED
 from tidnorm.masks.matching import Match, Reading
 
@@ -39,28 +35,3 @@ def doubts(matched: Match, reading: Reading, reals: list[Tensor]) -> list[Doubt]
             source = [mask.source.tensor] if mask.source.code else []
             found.append(Doubt("contradicted", [tokens, mask.real, *source], cause, code))
     return found
-
-
-def way_out(root: Call, expression: str, argument: str = "") -> str:
-    """The line to add, for a model that is called as this one was."""
-    keywords = [name for name in root.kwargs if name in argument + expression]
-    parameters = ", ".join([*by_name(root.scope.positional, root.args, {}), *keywords, "**_"])
-    return (
-        "Add this to the call of convert, distill or diagnose, so that it is True on real tokens only:\n"
-        f"    mask=lambda {parameters}: {expression}\n"
-        "Return None if all are real. tidnorm.set_mask gives such a function to a converted model."
-    )
-
-
-def likely_reading(root: Call, mask: Mask) -> str:
-    """The code of a first try, for the user to check."""
-    tokens, masks = root.read()
-    if torch.compiler.is_dynamo_compiling():
-        return "..."
-    for name, code, tensor in [own.source for own in masks if own.source.tensor is mask.source.tensor]:
-        if tensor.dim() > 1 and ("pad" in name or (tensor.is_floating_point() and not (tensor > 0).any())):
-            return f"{code} == 0"
-        if tensor.dim() > 1:
-            return code if tensor.dtype == torch.bool else f"{code} != 0"
-    visible = (found.format(code) for _, code, tensor in tokens if (found := checks.unaccounted(1, tensor)))
-    return next(visible, "...")

@@ -12,10 +12,11 @@ from tidnorm._core import internals
 from tidnorm._core.errors import MaskError, TidnormError
 from tidnorm._core.models import WeakModule
 from tidnorm.layers import align_clocks
+from tidnorm.masks import names
+from tidnorm.masks.advice import way_out
 from tidnorm.masks.calls import Call, MaskFunction, Routing
 from tidnorm.masks.conventions import IMPLIED
 from tidnorm.masks.layouts import layouts
-from tidnorm.masks.refusals import likely_reading, way_out
 from tidnorm.masks.scopes import Scope, find_scopes
 from tidnorm.masks.source import MaskSource
 
@@ -31,7 +32,7 @@ class Router(Routing):
             inner = {part: path for path, part in module.named_modules()}
             for source in (source for source in self.sources.values() if source.norm in inner):
                 if scope.is_two_sided and (side := scope.side_of(inner[source.norm])) is not None:
-                    source.sides[scope.label] = side
+                    source.sides[scope.label] = self.sides[names.side_glob(source.name)] = side
                 if scope.expects_padding or (scope.is_root and not scope.has_images):
                     source.entry = scope
             watcher = _Watcher(self, scope)
@@ -108,7 +109,7 @@ def _refuse_late_masks(call: Call, root: Call) -> None:
             if layouts(mask.real.shape, rows) and not getattr(source.norm, "known_frozen", False):
                 raise MaskError(
                     f"{source.name} runs before the model shows its mask, as {mask.about}, so it counted the "
-                    f"padding. {way_out(root, likely_reading(root, mask))}"
+                    f"padding. {way_out(root, source.routing.sides)}"
                 )
 
 

@@ -21,13 +21,16 @@ class Scope:
         self.label = ".".join(part for part in name.split(".") if not part.isdigit()) or type(module).__name__
         self.positional = positional_names(type(module).forward)[1:]
         self.masks = [key for key in parameters if self.may_be_mask(key) or names.is_lengths(key)]
-        is_words = isinstance(module, nn.Embedding) and not names.is_annotation(name)
-        self.padding_idx = module.padding_idx if is_words else None
+        is_words = not names.is_annotation(name)
+        self.padding_idx = module.padding_idx if is_words and isinstance(module, nn.Embedding) else None
         self.shows_mask = bool(self.masks) or self.padding_idx is not None
 
         self.is_pretrained = self.library == "transformers" and huggingface.is_model(module)
         self.pad_token_id = huggingface.setting(module, "pad_token_id")
-        self.pads_with_eos = self.pad_token_id == huggingface.setting(module, "eos_token_id")
+        ends = [huggingface.setting(module, key) for key in ("bos_token_id", "eos_token_id")]
+        self.pad_is_real = self.pad_token_id in [
+            end for ids in ends for end in (ids if isinstance(ids, list) else [ids])
+        ]
         self.is_causal = huggingface.is_causal(module)
         self.takes_images = self.library == "transformers" and "pixel_values" in parameters
         self.takes_no_text = (self.is_pretrained or self.takes_images) and "input_ids" not in parameters

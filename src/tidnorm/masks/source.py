@@ -13,12 +13,13 @@ from tidnorm._core.errors import MaskError, MaskMisfitError, TidnormError
 from tidnorm._core.internals import despite_checkpoint, learning, recomputing
 from tidnorm.layers import Norm
 from tidnorm.masks import checks
+from tidnorm.masks.advice import way_out
 from tidnorm.masks.calls import Call, Routing
 from tidnorm.masks.conventions import Mask
 from tidnorm.masks.layouts import spread
 from tidnorm.masks.matching import Match, Reading, match, match_supplied
 from tidnorm.masks.passes import Use, check_repeated
-from tidnorm.masks.refusals import doubts, likely_reading, way_out
+from tidnorm.masks.refusals import doubts
 from tidnorm.masks.scopes import Scope
 
 
@@ -120,7 +121,7 @@ class MaskSource:
         if (unknown := matched.unknown) is not None:
             raise MaskError(
                 f"{self.name} cannot tell how to read {unknown.about}, which follows no convention that "
-                f"tidnorm knows. {way_out(chain[-1], likely_reading(chain[-1], unknown))}"
+                f"tidnorm knows. {way_out(chain[-1], self.routing.sides)}"
             )
         if (misfit := matched.misfit) is not None and not _is_gathered(x, misfit):
             raise MaskMisfitError(
@@ -151,14 +152,17 @@ class MaskSource:
         ]
         real = reals[0].contiguous() if reals else None
         for check, tensors, cause, argument in doubts(matched, readings[0], [] if matched.certain else reals):
-            root, traced = chain[-1], is_dynamo_compiling()
-            if check == "differ" or check + argument not in root.checked:
-                despite_checkpoint(root.checked.add, check + argument)
+            root, checker = chain[-1], self.routing.checker
+            if check != "differ" and check + argument in root.checked:
+                continue
+            despite_checkpoint(root.checked.add, check + argument)
+            if is_dynamo_compiling():
                 # Without the name, the blocks of a stack compile to one graph.
-                message = f"{'A norm' if traced else self.name} {cause}. {way_out(root, '<code>', argument)}"
-                passed = self.routing.checker.require(check, tensors, message, argument)
-                if traced:
-                    real = passed.to(x.device).expand(rows) if real is None else real & passed.to(x.device)
+                message = f"A norm {cause}. {way_out(root, {}, '<code>', argument)}"
+                passed = checker.require(check, tensors, message, argument).to(x.device)
+                real = passed.expand(rows) if real is None else real & passed
+            elif (seen := checker.run(check, tensors, argument)) is not None:
+                raise MaskError(f"{self.name} {cause}. {way_out(root, self.routing.sides, seen)}")
         return Found(real, readings[0], reals[1:])
 
     def _count_use(self, found: Found, x: Tensor) -> None:
