@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from tidnorm._core.errors import InputError, MaskError, TidnormError
     from tidnorm.convert import convert, describe, set_mask
     from tidnorm.diagnose import Diagnosis, Monitor, diagnose
-    from tidnorm.distill import distill, distill_report
+    from tidnorm.distill import DistillError, distill, distill_report
     from tidnorm.export import export_onnx
     from tidnorm.fold import fold, fold_report
     from tidnorm.layers import (
@@ -33,6 +33,7 @@ __all__ = [
     "BalancedBatchNorm",
     "BatchRenorm",
     "Diagnosis",
+    "DistillError",
     "DynamicTanh",
     "InputError",
     "MaskError",
@@ -63,7 +64,7 @@ _HOMES = {
     "_core.errors": ("InputError", "MaskError", "TidnormError"),
     "convert": ("convert", "describe", "set_mask"),
     "diagnose": ("Diagnosis", "Monitor", "diagnose"),
-    "distill": ("distill", "distill_report"),
+    "distill": ("DistillError", "distill", "distill_report"),
     "export": ("export_onnx",),
     "fold": ("fold", "fold_report"),
     "loading": ("load",),

@@ -1,14 +1,16 @@
 """`tidnorm distill`, and the commands that take its result."""
 
 import json
+import re
 
 import pytest
-from support.families import FAMILIES
+import torch
+from support.families import ENCODER, FAMILIES, hugging_face
 from support.pretrained import write_model, write_sentences
 from typer.testing import CliRunner
 
 import tidnorm
-from tidnorm import InputError
+from tidnorm import InputError, TidnormError
 from tidnorm.cli import app
 from tidnorm.integrations.transformers import distilling as job
 from tidnorm.layers import BatchNorm
@@ -24,7 +26,7 @@ def distill(folder, *options, name="bert"):
         write_model(folder / "teacher", FAMILIES[name].make, framed=name != "gpt2")
         write_sentences(folder / "text.txt")
     paths = [folder / "teacher", "--text", folder / "text.txt", "--out", folder / "out"]
-    return run("distill", *paths, "--steps", 10, *options)
+    return run("distill", *paths, "--steps", 10, "--tolerance", 0.9, *options)
 
 
 def batch_norms(folder):
@@ -34,7 +36,7 @@ def batch_norms(folder):
 @pytest.mark.parametrize("name", ["bert", "gpt2", "t5"])
 def test_the_folder_holds_a_folded_model_that_predicts(tmp_path, name):
     result, out = distill(tmp_path, name=name), tmp_path / "out"
-    assert result.exit_code == 0
+    assert result.exit_code == 0 and re.search(r"Distilling: 0%, about \d+ s left", result.stderr)
     assert (out / "report.txt").read_text() in result.stdout
     report = json.loads((out / "report.json").read_text())
     assert report["fidelity"]["steps"] == 10 and report["fidelity"]["held_out"]["error"] < 0.5
@@ -77,3 +79,51 @@ def test_bad_options_write_nothing(tmp_path):
     with pytest.raises(InputError, match="not a file"):
         distill(tmp_path)
     assert not (tmp_path / "out").exists()
+
+
+def test_a_refused_student_is_kept_and_can_be_trained_on_or_accepted(tmp_path):
+    with pytest.raises(TidnormError, match=r"(?s)not returned.*share of the harm.*keeps the work"):
+        distill(tmp_path, "--tolerance", 1e-9, "--keep", 1, name="t5")
+    assert distill(tmp_path, "--steps", 12, "--keep", 1).exit_code == 0
+    report = json.loads((tmp_path / "out/report.json").read_text())["fidelity"]
+    assert report["steps"] == 12 and list(find_norms(tidnorm.load(tmp_path / "out"))) == report["kept"]
+
+
+def test_inputs_of_another_kind_than_the_models_are_refused(tmp_path):
+    write_model(tmp_path / "qa", hugging_face("bert", "AutoModelForQuestionAnswering", **ENCODER))
+    text, common = (
+        write_sentences(tmp_path / "text.txt"),
+        ["distill", tmp_path / "qa", "--out", tmp_path / "out"],
+    )
+    for options, message in [
+        (["--text", text], "holds no pair"),
+        (["--images", tmp_path], "takes text"),
+        ([], "one of --text"),
+        (["--text", text, "--audio", tmp_path], "one of --text"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            run(*common, *options)
+
+
+@pytest.mark.parametrize("pooling", ["max", "lasttoken", "mean"])
+def test_a_sentence_encoder_keeps_its_modules_prompt_and_length(pooling, tmp_path):
+    from sentence_transformers import SentenceTransformer
+    from sentence_transformers.sentence_transformer import modules
+
+    write_model(tmp_path / "bert", hugging_face("bert", **ENCODER))
+    parts = [
+        modules.Transformer(str(tmp_path / "bert"), max_seq_length=12),
+        modules.Pooling(16, pooling, include_prompt=pooling != "mean"),
+        modules.Dense(16, 5),
+    ]
+    teacher = SentenceTransformer(
+        modules=parts, prompts={"q": "w9 w8 "}, default_prompt_name="q", device="cpu"
+    )
+    teacher.save(str(tmp_path / "teacher"), create_model_card=False)
+    write_sentences(tmp_path / "text.txt")
+    assert distill(tmp_path).exit_code == 0
+    teacher[0].model = tidnorm.load(tmp_path / "out")
+    lines = ["w5 w6", "w7 w11 " * 20]
+    printed = run("predict", tmp_path / "out", input="\n".join(lines)).stdout.splitlines()
+    ours = torch.tensor([list(map(float, line.split())) for line in printed])
+    torch.testing.assert_close(ours, teacher.encode(lines, convert_to_tensor=True), rtol=1e-4, atol=1e-5)

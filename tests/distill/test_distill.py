@@ -21,7 +21,7 @@ from tidnorm.layers.recognise import find_norms
 
 LENGTHS = (12, 9, 7, 11, 5, 8, 10, 6)
 QUICK = ["bert", "gpt2", "llama", "t5", "vit", "torch_post"]
-STEPS = {"vit": 200}  # An untrained ViT's error can fall far more slowly than the others'.
+STEPS = {"vit": 100}  # An untrained ViT's error can fall far more slowly than the others'.
 
 
 def teacher_of(name):
@@ -147,7 +147,7 @@ def test_order_padding_labels_and_the_global_seed_change_nothing():
 def test_an_endless_stream_is_read_only_as_far_as_needed():
     seeds = itertools.count()
     distill(teacher_of("vit"), (FAMILIES["vit"].batch(seed=seed) for seed in seeds))
-    assert next(seeds) == 64
+    assert next(seeds) == math.ceil(64 * 1024 / (3 * 16))  # Steps, by tokens, over three small pictures.
 
 
 def test_a_half_precision_model_keeps_its_dtype():
@@ -182,8 +182,10 @@ def test_a_run_resumed_after_ctrl_c_ends_as_one_left_alone(name, owner, piece, l
 def test_a_file_that_is_not_this_runs_is_refused_and_kept(tmp_path):
     teacher, batches, path = teacher_of("vit"), batches_of("vit"), tmp_path / "run"
     distill(teacher, batches, checkpoint=path)
-    with pytest.raises(InputError, match="6 steps, not 7"):
-        distill(teacher, batches, checkpoint=path, steps=7)
+    with pytest.raises(InputError, match="6 steps, which cannot be cut to 5"):
+        distill(teacher, batches, checkpoint=path, steps=5)
+    with pytest.raises(InputError, match="keeps other norms"):
+        distill(teacher, batches, checkpoint=path, keep=1)
     with pytest.raises(InputError, match="another model"):
         distill(FAMILIES["vit"].build(1), batches, checkpoint=path)
     with pytest.raises(InputError, match="other batches"):
@@ -198,7 +200,7 @@ def test_a_model_far_from_its_teacher_is_not_returned():
     """Tokens whose scales differ a millionfold need their norm."""
     torch.manual_seed(0)
     batches = [torch.randn(16, 8) * 10 ** (6 * torch.rand(16, 1)) for _ in range(8)]
-    with pytest.raises(TidnormError, match=r"relative error of .* not returned"):
+    with pytest.raises(TidnormError, match=r"loses .* not returned"):
         tidnorm.distill(nn.Sequential(nn.LayerNorm(8), nn.Linear(8, 8)), batches, steps=3, progress=False)
 
 
@@ -210,7 +212,7 @@ def test_a_model_that_overflows_on_odd_input_is_not_returned(monkeypatch):
     optimizer = training.Optimizer
     monkeypatch.setattr(training, "Optimizer", spoil_a_rare_token)
     with pytest.raises(TidnormError, match=r"NaN or an infinity .*random tokens"):
-        distill(teacher_of("bert"), batches_of("bert"))
+        distill(teacher_of("bert"), batches_of("bert"), clamp=False)
 
 
 @pytest.mark.parametrize(
@@ -222,6 +224,8 @@ def test_a_model_that_overflows_on_odd_input_is_not_returned(monkeypatch):
         (["some", "text"], {}, "not str"),
         ([torch.ones(2, 4), torch.full((2, 4), math.nan)], {}, "NaN"),
         ([], {"steps": 0}, "steps must be"),
+        ([], {"keep": 1}, "keep must be a number from 0 to 0"),
+        ([], {"keep": "head.*"}, "matches none"),
         ([], {"tolerance": 0}, "tolerance must be"),
     ],
 )

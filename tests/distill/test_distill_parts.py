@@ -10,10 +10,11 @@ from torch.nn import functional as F
 
 from tidnorm._core.huggingface import tokens as sequences
 from tidnorm._core.isolation import isolated
-from tidnorm.distill.augmentation import Augmentation
+from tidnorm._core.tensors import real_rows
 from tidnorm.distill.blocks import find_block
 from tidnorm.distill.calibration import Calibration
 from tidnorm.distill.linear import is_linear, matrix
+from tidnorm.distill.modalities.text import Texts
 from tidnorm.distill.objective import Objective
 from tidnorm.distill.optimizer import Optimizer
 from tidnorm.distill.preconditioner import Preconditioner
@@ -21,7 +22,7 @@ from tidnorm.distill.recipe import Recipe
 from tidnorm.distill.refit import Refit
 from tidnorm.distill.regression import regress
 from tidnorm.distill.teacher_student import TeacherStudent
-from tidnorm.distill.writers import Writers, find_writers, recent_layers
+from tidnorm.distill.writers import find_writers
 from tidnorm.layers.recognise import find_norms
 
 WIDTH = 32
@@ -45,7 +46,8 @@ class FeedForward(nn.Module):
 
 def refitted(model, batches, steps=400, **recipe):
     pair = TeacherStudent(model, find_norms(model), batches[0], None)
-    list(Refit(pair, batches[1:], Recipe(**recipe), steps).norms(0))
+    tokens = sum(batch.shape[:-1].numel() for batch in batches[1:])
+    list(Refit(pair, Recipe(**recipe), steps).norms(batches[1:], tokens, 0, None))
     return pair.result(model).eval()
 
 
@@ -112,7 +114,7 @@ def test_every_feed_forward_block_is_found_and_no_attention_passes_for_one(name)
     model, batch = FAMILIES[name].build().eval(), FAMILIES[name].batch()
     with isolated(model):
         pair = TeacherStudent(model, find_norms(model), batch, None)
-        found = [find_writers(pair, *entry, batch) for entry in recent_layers(pair, batch).items()]
+        found = find_writers(pair, batch).values()
     widths = {module: matrix(module).shape for module in pair.untied.values() if is_linear(module)}
     narrowing = [layer for layer, (outputs, inputs) in widths.items() if outputs == 16 and inputs > 16]
     ends = [writers.linear for writers in found if writers.block is not None]
@@ -131,19 +133,49 @@ def test_a_gated_block_with_one_widening_layer(gate, activation, known):
     assert block.neurons(x).equal(neurons) if known else block is None
 
 
+def inputs_on_the_way(name, change):
+    """The student's real rows at each norm, with `change` made to the writers of every norm before it."""
+    model, batches = FAMILIES[name].build().eval(), [FAMILIES[name].batch(seed=seed) for seed in range(3)]
+    pair = TeacherStudent(model, find_norms(model), batches[0])
+    plan, seen = find_writers(pair, batches[0]), {}
+    calibration = Calibration(pair, batches, plan)
+    with calibration.running():
+        for norm, writers in plan.items():
+            seen[norm] = calibration.rows(norm, 1).x
+            with calibration.changing(norm):
+                change(norm, writers)
+    return pair, batches, seen
+
+
+@pytest.mark.parametrize("name", ["bert", "gpt2", "t5", "vit", "torch_post"])
+@torch.no_grad()
+def test_carried_activations_are_those_of_a_rerun(name, monkeypatch):
+    def change(norm, writers):
+        for layer in writers.layers:
+            layer.weight += 0.1 * torch.randn_like(layer.weight)
+
+    monkeypatch.setattr(Calibration, "_restart", lambda *_: None)
+    with isolated(nn.Identity()):
+        last = list(inputs_on_the_way(name, lambda *_: None)[2])[-1]
+        pair, batches, seen = inputs_on_the_way(
+            name, lambda norm, writers: norm == last or change(norm, writers)
+        )
+        calls = [pair.study(batch).norms[-1] for batch in batches]
+    rerun = torch.cat([real_rows(call.x, call.mask) for call in calls])
+    torch.testing.assert_close(seen[last], rerun, rtol=1e-4, atol=1e-4)
+
+
 @pytest.mark.parametrize("name", ["bert", "gpt2"])
 @torch.no_grad()
 def test_a_restart_hides_earlier_errors_from_later_norms(name):
-    model, batch = FAMILIES[name].build().eval(), FAMILIES[name].batch()
-    pair = TeacherStudent(model, find_norms(model), batch, None)
-    first, second, third, fourth, *_ = recent_layers(pair, batch)
-    calibration = Calibration(pair, [batch], 1)
-    calibration.restart_from(third)
-    before = [calibration.rows(norm, Writers()).x for norm in (third, fourth)]
-    pair.stand_ins[first].shift += 1
-    pair.stand_ins[second].shift += 1
-    after = [calibration.rows(norm, Writers()).x for norm in (third, fourth)]
-    assert not after[0].allclose(before[0]) and after[1].equal(before[1])
+    def spoil(norm, writers):
+        if norm == second:
+            writers.linear.weight += 0.1 * torch.randn_like(writers.linear.weight)
+
+    before = inputs_on_the_way(name, lambda *_: None)[2]
+    _, second, third, fourth, *_ = before
+    after = inputs_on_the_way(name, spoil)[2]
+    assert not after[third].allclose(before[third]) and after[fourth].equal(before[fourth])
 
 
 def test_the_refit_scales_words_that_it_never_saw():
@@ -220,7 +252,7 @@ def test_the_sampled_kl_is_near_the_full_one():
     ours = theirs + 0.1 * torch.randn_like(theirs)
     target, other = (model.lm_head(side).double().log_softmax(-1) for side in (theirs, ours))
     full = F.kl_div(other, target, reduction="batchmean", log_target=True)
-    assert pair.has_vocabulary and pair.teach(FAMILIES["llama"].batch()).output is None
+    assert pair.has_vocabulary and pair.teach(FAMILIES["llama"].batch()).logits is None
     assert float(Objective(pair, Recipe())._sampled_kl(ours, theirs, 0)) == pytest.approx(
         float(full.detach()), rel=0.1
     )
@@ -247,7 +279,9 @@ def test_blending_changes_bodies_and_keeps_frames_and_padding(seed):
     rng = random.Random(seed)
     rows = [torch.tensor([1, *[5 + row] * rng.randint(0, 12), 2]) for row in range(40)]
     batch = sequences.pad([{"input_ids": row} for row in rows], 0)
-    blended = Augmentation(hugging_face("bert", **ENCODER)(), rows).blended(batch, rng)
+    blended = Texts(hugging_face("bert", **ENCODER)(), [{"input_ids": row} for row in rows]).varied(
+        batch, rng
+    )
     ids, outside = blended["input_ids"], batch["input_ids"] < 5
     assert ids[outside].equal(batch["input_ids"][outside]) and (ids == 2).sum() == len(rows)
     assert 0.05 < (ids != batch["input_ids"])[~outside].float().mean() < 0.5
@@ -255,7 +289,7 @@ def test_blending_changes_bodies_and_keeps_frames_and_padding(seed):
 
 def test_odd_inputs_keep_the_frame_and_reach_the_full_length():
     model = hugging_face("roberta", **ENCODER)()
-    odd = Augmentation(model, [torch.tensor([1, 7, 8, 2]), torch.tensor([1, 9, 2])])
+    odd = Texts(model, [{"input_ids": torch.tensor(ids)} for ids in ([1, 7, 8, 2], [1, 9, 2])])
     batches = [batch for some in odd.checks().values() for batch in some]
     rows = [row["input_ids"] for batch in batches for row in sequences.unpack(batch)]
     assert all(row[0] == 1 and row[-1] == 2 and (row == 2).sum() == 1 for row in rows)
@@ -263,3 +297,18 @@ def test_odd_inputs_keep_the_frame_and_reach_the_full_length():
     model(torch.full((1, 71), 7))
     with pytest.raises((IndexError, RuntimeError)):
         model(torch.full((1, 72), 7))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_varied_and_odd_pairs_are_still_pairs(seed):
+    rng, rows = random.Random(seed), []
+    for _ in range(20):
+        first, second = [1, *[7] * rng.randint(1, 5), 2], [*[8] * rng.randint(1, 20), 2]
+        types = [0] * len(first) + [1] * len(second)
+        rows.append({"input_ids": torch.tensor(first + second), "token_type_ids": torch.tensor(types)})
+    texts = Texts(hugging_face("bert", **ENCODER)(), rows)
+    for batch in (texts.varied(sequences.pad(rows, 0), rng), *(texts.odd(128, rng) for _ in range(20))):
+        for row in sequences.unpack(batch):
+            middle, end = (row["input_ids"] == 2).nonzero()[:, 0].tolist()
+            assert set(row["input_ids"][1:middle].tolist()) == {7}
+            assert row["token_type_ids"].tolist() == [0] * (middle + 1) + [1] * (end - middle)

@@ -45,5 +45,5 @@ def test_a_folded_model_still_guards_its_hidden_states():
 def test_an_interrupted_distillation_ends_as_one_left_alone(tmp_path):
     checkpoint = shutil.copy(SAVED / "distill-checkpoint.safetensors", tmp_path)
     teacher = tidnorm.load(SAVED / "teacher")
-    student = tidnorm.distill(teacher, BATCHES, steps=12, tolerance=9, checkpoint=checkpoint)
+    student = tidnorm.distill(teacher, BATCHES, clamp=False, checkpoint=checkpoint)
     torch.testing.assert_close(student(**BATCHES[1]).logits, EXPECTED["distilled"], rtol=0, atol=1e-3)

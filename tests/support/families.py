@@ -173,6 +173,8 @@ BART = (
 _GPT2 = _TOKENS | {"n_embd": WIDTH, "n_layer": 2, "n_head": 2, "n_positions": 72}
 _DISTILBERT = _TOKENS | {"dim": WIDTH, "n_layers": 2, "n_heads": 2, "hidden_dim": 32}
 _VIT = _SIZES | {"intermediate_size": 32, "image_size": 8, "patch_size": 4}
+WHISPER = BART | {"num_mel_bins": 8, "max_source_positions": 50, "max_target_positions": 16}
+WHISPER |= {"suppress_tokens": None, "begin_suppress_tokens": None}
 CLASSIFIER, CAUSAL, SEQ2SEQ = (
     "AutoModelForSequenceClassification",
     "AutoModelForCausalLM",

@@ -18,8 +18,11 @@ def write_model(folder, make, framed=True):
     if framed:
         core.post_processor = processors.BertProcessing(("[SEP]", 2), ("[CLS]", 1))
     names = ("pad_token", "cls_token", "sep_token", "unk_token", "mask_token")
+    inputs = {"model_input_names": ["input_ids", "token_type_ids", "attention_mask"]} if framed else {}
     special = dict(zip(names, SPECIAL, strict=True))
-    PreTrainedTokenizerFast(tokenizer_object=core, model_max_length=64, **special).save_pretrained(folder)
+    PreTrainedTokenizerFast(tokenizer_object=core, model_max_length=64, **special, **inputs).save_pretrained(
+        folder
+    )
     torch.manual_seed(0)
     make().save_pretrained(folder)
     return folder

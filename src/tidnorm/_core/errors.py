@@ -3,7 +3,13 @@
 from importlib import import_module
 from types import ModuleType
 
-_EXTRAS = {"transformers": "transformers", "lightning": "lightning", "onnx": "onnx onnxruntime onnxscript"}
+_EXTRAS = {
+    "transformers": "transformers sentence-transformers",
+    "audio": "soundfile soxr",
+    "timm": "timm",
+    "lightning": "lightning",
+    "onnx": "onnx onnxruntime onnxscript",
+}
 
 
 class TidnormError(RuntimeError):

@@ -73,11 +73,15 @@ def _undo(draft: Path) -> None:
         journal = json.loads((draft / _JOURNAL).read_bytes())
         for name in journal if any((draft / name).exists() for name in journal) else ():
             if (moved := draft.parent / name).exists() and _identity(moved) == journal[name]:
-                moved.unlink()
-    if draft.is_dir():
-        shutil.rmtree(draft, ignore_errors=True)
-    elif draft.exists():
-        draft.unlink()
+                _remove(moved)
+    _remove(draft)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    elif path.exists():
+        path.unlink()
 
 
 def _identity(file: Path) -> list[int]:

@@ -16,10 +16,12 @@ def predict(
     model: Annotated[Path, Argument(help="A model's folder, written by compare or distill.")],
     file: Annotated[
         Path | None,
-        Argument(help="Text, an example a line, or a picture, folder or tar. Left out: standard input."),
+        Argument(
+            help="Text, an example a line, or a picture, recording, folder or tar. Left out: standard input."
+        ),
     ] = None,
 ) -> None:
-    """Run a saved model on new text or pictures, and print a line for each."""
+    """Run a saved model on new text, pictures or recordings, and print a line for each."""
     require_model(model)
     from tidnorm.loading import open_model
     from tidnorm.report.text import visible

@@ -13,7 +13,7 @@ from tidnorm._core.internals import table
 from tidnorm._core.models import replace_modules
 from tidnorm._core.recipes import Record
 from tidnorm.layers import NORMS, BatchNorm, Norm, make_norm
-from tidnorm.layers.recognise import TokenNorm, recognise
+from tidnorm.layers.recognise import TokenNorm, recognise_any
 from tidnorm.masks import MaskFunction, Router
 
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
@@ -116,7 +116,7 @@ def _as_token_norm(old: nn.Module) -> TokenNorm:
         return TokenNorm(
             width=old.num_features, eps=old.eps, centred=True, weight_name=weight, bias_name=bias
         )
-    found = recognise(old)
+    found = recognise_any(old)
     if found is None:
         raise InputError(f"{type(old).__name__} is not a LayerNorm, an RMSNorm or an nn.BatchNorm1d.")
     return found
@@ -135,7 +135,12 @@ def _settings(old: nn.Module, found: TokenNorm, norm: str) -> dict[str, Any]:
             raise InputError(f"{type(old).__name__} {reason}, which torch's {norm} cannot do.")
         return {"eps": found.eps, "elementwise_affine": affine} | ({"bias": bias} if norm == "ln" else {})
     # A per-token eps is not carried over: BERT's 1e-12 would blow up a constant channel.
-    settings = {"affine": affine, "bias": bias, "channels_first": stock, "weight_offset": found.weight_offset}
+    settings = {
+        "affine": affine,
+        "bias": bias,
+        "channels_first": stock or found.channels_first,
+        "weight_offset": found.weight_offset,
+    }
     if stock and issubclass(NORMS.get(norm, Norm), BatchNorm):
         return settings | {"eps": old.eps} | ({} if old.momentum is None else {"momentum": old.momentum})
     return settings

@@ -1,6 +1,7 @@
 """Replace a trained model's norms with frozen batch norms, from unlabelled inputs."""
 
 from tidnorm.distill.distilling import distill, distill_report
-from tidnorm.distill.fidelity import DistillReport, Fidelity
+from tidnorm.distill.fidelity import Fidelity
+from tidnorm.distill.report import DistillError, DistillReport
 
-__all__ = ["DistillReport", "Fidelity", "distill", "distill_report"]
+__all__ = ["DistillError", "DistillReport", "Fidelity", "distill", "distill_report"]

@@ -1,69 +1,81 @@
-"""The user's batches, divided into held-out ones and a repeatable order for training."""
+"""The examples, divided into held-out ones and a repeatable order for training."""
 
-import hashlib
 import random
-from collections.abc import Iterable, Iterator, Mapping
-from functools import partial
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import count, islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from tidnorm._core.batches import Batch, arguments, check_iterable
+from tidnorm._core.batches import Batch
 from tidnorm._core.errors import InputError
+from tidnorm._core.huggingface import answers
 from tidnorm._core.huggingface import models as huggingface
 from tidnorm._core.huggingface import tokens as sequences
-from tidnorm._core.tensors import map_tensors, tensors_in
-from tidnorm.distill.augmentation import Augmentation
+from tidnorm._core.tensors import tensors_in
+from tidnorm.distill.examples import Examples
+from tidnorm.distill.modalities.base import Augmentation
+from tidnorm.distill.modalities.signals import Example, stacked
+from tidnorm.distill.modalities.text import Texts
 from tidnorm.distill.recipe import Recipe
 
-_MAX_BYTES = 2**32
-_SIGNATURE = 256
+_SIGNATURE, _FEWEST_STEPS_READ = 256, 64
 _HELD_OUT_SHARE = 0.1
-_HELD_OUT_TOKENS = 6000
+_HELD_OUT_TOKENS, _HELD_OUT_EXAMPLES, _HELD_OUT_BATCHES = 6000, 200, 8
 _CHECK_BATCH_TOKENS, _CALIBRATION_BATCH_TOKENS = 256, 384  # Both gain from many lengths.
 _OPENINGS_PER_TOKEN = 0.2
+_MOST_TEXTS = 5000  # To make odd ones from.
+
+
+class _Part(NamedTuple):
+    sequences: list[sequences.Tokens]
+    signals: list[Example]
+    whole: list[Batch]
 
 
 class Data:
-    """Reads as many batches as the run can use, once. Their order does not matter.
-
-    Right-padded token ids for a Hugging Face model are packed anew by length. Any other batch stays as it
-    is, and makes one step. So does every batch with `as_given`, since a mask function is written for those.
-    """
+    """Sequences, pictures and speech are packed anew into steps. A whole batch makes one step."""
 
     def __init__(
-        self, model: nn.Module, batches: Iterable[Batch], steps: int, recipe: Recipe, as_given: bool
+        self, model: nn.Module, examples: Examples, batches: Iterable[Batch], steps: int, recipe: Recipe
     ) -> None:
+        examples.read(batches, max(steps * (1 + _HELD_OUT_SHARE), _FEWEST_STEPS_READ), recipe.step_tokens)
         self._model, self._recipe = model, recipe
-        self._takes_ids = huggingface.takes_token_ids(model) and not as_given
-        self._sequences: dict[bytes, sequences.Tokens] = {}
-        self._whole: dict[bytes, Batch] = {}
-        self._read(batches, steps)
+        self._tokens_each = examples.form.tokens_each if examples.form else 1
+        self._answers: dict[int, Tensor] = {}
         # Two draws from one shuffled set share some of their lowest digests.
-        self.signature = [key.hex() for key in sorted([*self._sequences, *self._whole])[:_SIGNATURE]]
-        held_sequences = _hold_out(self._sequences, _HELD_OUT_TOKENS, lambda row: len(row["input_ids"]))
-        held_whole = _hold_out(self._whole, 8, lambda _: 1)
-        self.held_out = self._arrange(held_sequences, held_whole, _CHECK_BATCH_TOKENS, 0)
-        if not self.held_out:
+        self.signature = [key.hex() for key in sorted(examples.digests)[:_SIGNATURE]]
+        fewest = _HELD_OUT_BATCHES if huggingface.generates(model) else _HELD_OUT_EXAMPLES
+        parts = (
+            _divided(examples.sequences, _HELD_OUT_TOKENS, fewest, _length),
+            _divided(examples.signals, 0, 2 * fewest, lambda _: 1),
+            _divided(examples.whole, 0, _HELD_OUT_BATCHES, lambda _: 1),
+        )
+        self._held, self._trained = (_Part(*side) for side in zip(*parts, strict=True))
+        if not any(self._held):
             raise InputError(
-                "distill needs at least two different batches or sequences, so that one can be held out. "
+                "distill needs at least two different batches or examples, so that one can be held out. "
                 "Pass more: a few hundred thousand tokens give the best result."
             )
-        ids = self._some_token_ids()
-        self.odd = Augmentation(model, ids) if ids else None
+        self.holds_signals = bool(self._trained.signals)
+        self.augmentation = self._augmentation(examples)
 
     @property
     def steps_per_epoch(self) -> float:
-        tokens = sum(len(row["input_ids"]) for row in self._sequences.values())
-        return tokens / self._recipe.step_tokens + len(self._whole)
+        rows, signals, whole = self._trained
+        tokens = sum(map(_length, rows)) + len(signals) * self._tokens_each
+        return tokens / self._recipe.step_tokens + len(whole)
+
+    def held_out(self) -> Iterator[Batch]:
+        return self._arrange(self._held, _CHECK_BATCH_TOKENS, 0)
 
     def calibration(self) -> Iterator[Batch]:
         """One pass in small batches, with many first tokens between them."""
         tokens, owed = _CALIBRATION_BATCH_TOKENS, 0.0
-        openings = self.odd.openings(tokens, random.Random("openings")) if self.odd else iter(())
-        for batch in self._mixed(self._epoch(-1, tokens), tokens, -1):
+        openings = self.augmentation.openings(tokens, random.Random("openings")) if self.augmentation else ()
+        for batch in self._mixed(self._arrange(self._trained, tokens, -1), tokens, -1):
             yield batch
             if isinstance(batch, Mapping) and isinstance(ids := batch.get("input_ids"), Tensor):
                 owed += _OPENINGS_PER_TOKEN * ids.numel()
@@ -71,96 +83,80 @@ class Data:
                 owed -= tokens
                 yield from islice(openings, 1)
 
-    def training(self, start: int, blend: bool) -> Iterator[Batch]:
-        """The batches of every step from `start` on.
-
-        A classifier is sure of most real texts, above all of its own training set. With `blend` they are
-        mixed with each other, which brings them near its boundaries.
-        """
-        tokens, rng = self._recipe.step_tokens, random.Random("blends")
-        epochs: Iterable[Any] = (batch for epoch in count() for batch in self._epoch(epoch, tokens))
-        if blend and self.odd is not None and not self._whole:
-            epochs = map(partial(self.odd.blended, rng=rng), epochs)
-        return islice(self._mixed(epochs, tokens, 0), start, None)
+    def training(self, start: int, vary: bool) -> Iterator[Batch]:
+        """The batches of every step from `start` on. Pictures and speech are varied even without `vary`."""
+        tokens = self._recipe.step_tokens
+        epochs = (batch for epoch in count() for batch in self._arrange(self._trained, tokens, epoch))
+        varies = (vary or self.holds_signals) and not self._trained.whole
+        for step, batch in enumerate(islice(self._mixed(epochs, tokens, 0), start, None), start):
+            is_odd = (step + 1) % (self._recipe.odd_every + 1) == 0
+            if self.augmentation and varies and not is_odd:
+                batch = self.augmentation.varied(batch, random.Random(f"varied {step}"))
+            yield batch
 
     def _mixed(self, batches: Iterable[Batch], tokens: int, seed: int) -> Iterator[Batch]:
         rng = random.Random(f"odd {seed}")
         for number, batch in enumerate(batches, 1):
             yield batch
-            if self.odd is not None and number % self._recipe.odd_every == 0:
-                yield self.odd.training_batch(tokens, rng)
+            if self.augmentation is not None and number % self._recipe.odd_every == 0:
+                yield self.augmentation.odd(tokens, rng)
 
-    def _epoch(self, epoch: int, tokens: int) -> list[Batch]:
-        return self._arrange(_in_order(self._sequences), _in_order(self._whole), tokens, epoch)
-
-    def _arrange(
-        self, rows: list[sequences.Tokens], whole: list[Batch], tokens: int, seed: int
-    ) -> list[Batch]:
-        rng = random.Random(f"order {seed}")
+    def _arrange(self, part: _Part, tokens: int, seed: int) -> Iterator[Batch]:
+        rows, signals, whole = part
+        rng, filler = random.Random(f"order {seed}"), huggingface.padding_id(self._model)
         groups = sequences.group(rows, tokens, rng)
-        batches = [*whole, *(sequences.pad(group, huggingface.padding_id(self._model)) for group in groups)]
+        batches: list[tuple[Callable[[Any], Batch], Any]] = [(self._answered, batch) for batch in whole]
+        batches += [(lambda group: sequences.pad(group, filler), group) for group in groups]
+        alike, size = defaultdict(list), max(1, round(tokens / self._tokens_each))
+        for example in rng.sample(signals, len(signals)):
+            alike[tuple((key, tensor.shape) for key, tensor in example.items())].append(example)
+        batches += [
+            (self._pack, some[i : i + size]) for some in alike.values() for i in range(0, len(some), size)
+        ]
         rng.shuffle(batches)
-        return batches
+        return (pack(content) for pack, content in batches)
 
-    def _read(self, batches: Iterable[Batch], steps: int) -> None:
-        check_iterable(batches)
-        model = self._model
-        repackable = self._takes_ids and not huggingface.is_encoder_decoder(model)
-        steps_read = size = 0.0
-        for batch in batches:
-            if repackable and (rows := sequences.unpack(batch)) is not None:
-                self._sequences.update((_digest(row), row) for row in rows)
-                steps_read += sum(len(row["input_ids"]) for row in rows) / self._recipe.step_tokens
-            else:
-                kept = _inputs(model, batch)
-                self._whole[_digest(kept)] = kept
-                steps_read += 1
-                size += sum(tensor.nbytes for tensor in tensors_in(kept))
-            if steps_read >= max(steps * (1 + _HELD_OUT_SHARE), 64) or size >= _MAX_BYTES:
-                return
+    def _pack(self, examples: list[Example]) -> Batch:
+        batch = stacked(examples)
+        if not answers.are_missing(self._model, batch):
+            return batch.get("", batch)
+        return batch | answers.padded(self._model, [self._answer(row, stacked([row]))[0] for row in examples])
 
-    def _some_token_ids(self) -> list[Tensor]:
-        """Sequences to make odd inputs from, if the model needs nothing else."""
-        ids = [row["input_ids"] for row in _in_order(self._sequences)]
-        if self._takes_ids:
-            for batch in _in_order(self._whole):
-                if isinstance(batch, Mapping) and isinstance(rows := batch.get("input_ids"), Tensor):
-                    real = batch.get("attention_mask", torch.ones_like(rows)) != 0
-                    if (
-                        rows.ndim == 2
-                        and real.shape == rows.shape
-                        and not any(map(torch.is_floating_point, tensors_in(batch)))
-                    ):
-                        ids += [row[keep] for row, keep in zip(rows, real, strict=True) if keep.any()]
-        return ids[:5000]
+    def _answered(self, batch: Batch) -> Batch:
+        if not (isinstance(batch, dict) and answers.are_missing(self._model, batch)):
+            return batch
+        return batch | answers.padded(self._model, list(self._answer(batch, batch)))
+
+    def _answer(self, owner: object, batch: dict[str, Tensor]) -> Tensor:
+        """A decoder reads its own output, which may be in another language than the input."""
+        if id(owner) not in self._answers:
+            self._answers[id(owner)] = answers.greedy(self._model, batch)
+        return self._answers[id(owner)]
+
+    def _augmentation(self, examples: Examples) -> Augmentation | None:
+        rows, signals, whole = self._trained
+        if examples.form is not None:
+            return examples.form.kind(examples.form.key, signals, self._tokens_each, self._pack)
+        for batch in whole if examples.takes_ids else ():
+            if isinstance(batch, Mapping) and isinstance(ids := batch.get("input_ids"), Tensor):
+                real = batch.get("attention_mask", torch.ones_like(ids)) != 0
+                is_text = not any(map(torch.is_floating_point, tensors_in(batch)))
+                if ids.ndim == 2 and real.shape == ids.shape and is_text and len(rows) < _MOST_TEXTS:
+                    unpadded = (row[keep] for row, keep in zip(ids, real, strict=True) if keep.any())
+                    rows = rows + [{"input_ids": row} for row in unpadded]
+        return Texts(self._model, rows[:_MOST_TEXTS]) if rows else None
 
 
-def _inputs(model: Any, batch: Batch) -> Batch:
-    """A copy on the CPU, without the labels that would make a Hugging Face model compute its loss."""
-    args, kwargs = map_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), arguments(batch))
-    kwargs = huggingface.without_labels(model, kwargs)
-    if any(tensor.isnan().any() for tensor in tensors_in((args, kwargs))):
-        raise InputError("A batch holds a NaN. Leave it out, or if that is padding, fill it with zeros.")
-    return kwargs or args
+def _length(row: sequences.Tokens) -> int:
+    return len(row["input_ids"])
 
 
-def _digest(batch: Batch) -> bytes:
-    digest = hashlib.blake2b(digest_size=8)
-    for tensor in tensors_in(batch):
-        digest.update(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
-    return digest.digest()
-
-
-def _in_order(items: dict[bytes, Any]) -> list[Any]:
-    return [items[key] for key in sorted(items)]
-
-
-def _hold_out(items: dict[bytes, Any], limit: int, size: Any) -> list[Any]:
-    """Remove the items of lowest digest: the same ones in any order, and never a twin of one that stays."""
-    held = []
-    for key in sorted(items)[: max(1, int(len(items) * _HELD_OUT_SHARE)) if len(items) > 1 else 0]:
-        held.append(items.pop(key))
-        limit -= size(held[-1])
-        if limit <= 0:
-            break
-    return held
+def _divided(
+    items: dict[bytes, Any], tokens: int, examples: int, size: Callable[[Any], int]
+) -> tuple[list[Any], list[Any]]:
+    """Those of lowest digest, up to so many tokens and examples, and the rest."""
+    ordered, held = [items[key] for key in sorted(items)], 0
+    most = max(1, int(len(items) * _HELD_OUT_SHARE)) if len(items) > 1 else 0
+    while held < most and (tokens > 0 or held < examples):
+        tokens, held = tokens - size(ordered[held]), held + 1
+    return ordered[:held], ordered[held:]

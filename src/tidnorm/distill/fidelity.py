@@ -1,49 +1,48 @@
 """How far a distilled model is from its teacher on inputs that it was not trained on."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from tidnorm._core.batches import Batch, call
+from tidnorm._core.huggingface import answers
+from tidnorm._core.huggingface import models as huggingface
 from tidnorm._core.isolation import copy_of
 from tidnorm._core.models import dtype_of
-from tidnorm._core.outputs import centred
 from tidnorm._core.tensors import real_rows
-from tidnorm.distill.teacher_student import matched_output
-from tidnorm.report.table import Table
-from tidnorm.report.text import percent
-
-MaskOf = Callable[[Batch, Tensor], Tensor | None]
+from tidnorm.distill.tasks import Tally, Task, edit_distance, ranked_alike, task_of
+from tidnorm.distill.teacher_student import TeacherStudent
 
 _CACHED_ELEMENTS = 2**18
-_MEASURES = {
-    "kl": "KL from the teacher, in nats",
-    "cosine": "1 - cosine to the teacher",
-    "error": "Relative error",
-}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Fidelity:
-    """The distance between two models' outputs.
+    """The distance between two models in one of their outputs.
 
     Attributes:
+        task: What the output is taken for, such as "label", "entity", "answer span" or "embedding".
         measure: "kl" for logits, "cosine" (one minus it) for features, "error" for a lone number.
         mean: The measure's mean over real tokens, or over examples if the output has no tokens.
         worst: Its mean over the worst example.
-        agreement: For logits, the fraction of predictions that are the teacher's.
+        agreement: The share of the task's decisions that are the teacher's. For embeddings, their cosine.
+        lost: The share of the teacher's quality that is lost, which `tolerance` limits.
         error: The relative L2 error of the whole output, logits centred.
+        largest: The student's largest value over the teacher's.
     """
 
+    task: str
     measure: str
     mean: float
     worst: float
-    agreement: float | None
+    agreement: float
+    lost: float
     error: float
+    largest: float
     examples: int
 
     @property
@@ -51,78 +50,92 @@ class Fidelity:
         return math.isfinite(self.mean) and math.isfinite(self.error)
 
 
-@dataclass(frozen=True, kw_only=True)
-class DistillReport:
-    """`odd` is the fidelity on each kind of odd input. `overflows` names any with a non-finite output."""
-
-    held_out: Fidelity
-    odd: dict[str, Fidelity]
-    overflows: list[str]
-    norms: list[str]
-    steps: int
-    tokens: int
-
-    @property
-    def summary(self) -> str:
-        row = self.held_out
-        return f"{_MEASURES[row.measure]}, held out: mean {row.mean:.4f}, worst example {row.worst:.4f}."
-
-    def __str__(self) -> str:
-        header = ["inputs", "examples", "mean", "worst"] + ["agreement"] * (
-            self.held_out.agreement is not None
-        )
-        rows = [
-            [name, str(row.examples), f"{row.mean:.4f}", f"{row.worst:.4f}", percent(row.agreement)][
-                : len(header)
-            ]
-            for name, row in {"held out": self.held_out, **self.odd}.items()
-        ]
-        lines = [
-            f"Replaced {len(self.norms)} norms in {self.steps:,} steps, on {self.tokens:,} tokens.",
-            f"{_MEASURES[self.held_out.measure]}:",
-            Table(header, rows).plain(),
-        ]
-        if self.odd and not self.overflows:
-            lines.append("Every output on the odd inputs is finite, in float32 and bfloat16.")
-        return "\n".join(lines)
-
-
 def compare(
-    teacher: nn.Module, student: nn.Module, batches: Iterable[Batch], mask_of: MaskOf, logits: bool
-) -> Fidelity:
-    sums, counts, totals = [], [], torch.zeros(3, dtype=torch.float64)
+    teacher: nn.Module, student: nn.Module, batches: Iterable[Batch], pair: TeacherStudent
+) -> dict[str, Fidelity]:
+    """For each output. `pair` knows how to read those, and their masks."""
+    meters: dict[str, _Meter] = {}
     for batch in batches:
-        theirs, ours = (matched_output(call(model, batch, dtype_of(model))) for model in (teacher, student))
-        measure = "error" if theirs.shape[-1] == 1 else "kl" if logits else "cosine"
-        for pair in _examples(ours, theirs, mask_of(batch, theirs)):
-            rows = max(1, _CACHED_ELEMENTS // theirs.shape[-1])
-            pieces = zip(*(side.split(rows) for side in pair), strict=True)
-            total = torch.stack([_distances(a, b, measure) for a, b in pieces]).cpu().double().sum(0)
-            sums.append(total[0])
-            counts.append(len(pair[0]))
-            totals += total[1:]
-    distances, sizes = torch.stack(sums), torch.tensor(counts)
-    agreed, apart, size = totals.tolist()
-    if measure == "error":
-        distances /= math.sqrt(size / sum(counts)) or 1.0
-    return Fidelity(
-        measure=measure,
-        mean=float(distances.sum() / sizes.sum()),
-        worst=float((distances / sizes).max()),
-        agreement=agreed / sum(counts) if measure == "kl" else None,
-        error=math.sqrt(apart / (size or 1.0)),
-        examples=len(counts),
-    )
+        theirs, ours = (pair.read(call(model, batch, dtype_of(model)), batch) for model in (teacher, student))
+        trace = pair.study(batch)
+        for number, (name, output) in enumerate(theirs.items()):
+            if name not in meters:
+                meters[name] = _Meter(task_of(teacher, name, output, pair.has_vocabulary and not number))
+            meters[name].add(ours[name], output, trace.mask_for(output, name))
+    return {name: meter.result() for name, meter in meters.items()}
 
 
-def overflows_in_bf16(model: nn.Module, batches: Mapping[str, Iterable[Batch]]) -> list[str]:
+class _Meter:
+    def __init__(self, task: Task) -> None:
+        self._task, self._tallies, self._largest = task, list[Tensor](), torch.zeros(2)
+        self._scores: list[Tensor] = []
+
+    def add(self, ours: Tensor, theirs: Tensor, mask: Tensor | None) -> None:
+        for both in _examples(ours, theirs, mask):
+            rows = (
+                max(1, _CACHED_ELEMENTS // theirs.shape[-1]) if self._task.name == "token" else len(both[0])
+            )
+            pieces = zip(*(side.split(rows) for side in both), strict=True)
+            tallies = [self._task.tally(a.float(), b.float()) for a, b in pieces]
+            self._tallies.append(torch.tensor(tallies, dtype=torch.float64).sum(0))
+            self._largest = self._largest.maximum(torch.stack([x.abs().max() for x in both]).float().cpu())
+            if self._task.measure == "error":
+                self._scores.append(torch.stack(both).float().cpu())
+
+    def result(self) -> Fidelity:
+        each = torch.stack(self._tallies)
+        total = Tally(*each.sum(0).tolist())
+        error = math.sqrt(total.squared_error / (total.squared_size or 1.0))
+        agreement = total.agreed / total.decisions if total.decisions else 1.0
+        unit, lost = 1.0, total.lost / (total.at_stake or 1.0)
+        if self._scores:
+            agreement = ranked_alike(*torch.cat(self._scores, 1))
+            unit, lost = math.sqrt(total.squared_size / total.rows) or 1.0, max(1 - agreement, error**2 / 2)
+        elif self._task.name == "token":  # Words are sampled too, so more than the likeliest counts.
+            lost = max(lost, 1 - math.exp(-total.distance / total.rows / 2))
+        return Fidelity(
+            task=self._task.name,
+            measure=self._task.measure,
+            mean=total.distance / total.rows / unit,
+            worst=float((each[:, 0] / each[:, 1]).max()) / unit,
+            agreement=agreement,
+            lost=lost,
+            error=error,
+            largest=float(self._largest[0] / self._largest[1].clamp(min=1e-30)),
+            examples=len(each),
+        )
+
+
+def by_transcripts(
+    logits: Fidelity, teacher: nn.Module, student: nn.Module, batches: Iterable[Any]
+) -> Fidelity:
+    """Judge a speech model by what it writes unaided: what is lost is its error rate in tokens."""
+    errors = length = 0
+    for batch in batches:
+        for ours, theirs in zip(_transcripts(student, batch), _transcripts(teacher, batch), strict=True):
+            errors, length = errors + edit_distance(ours, theirs), length + len(theirs)
+    rate = errors / max(1, length)
+    return replace(logits, task="transcript", agreement=max(0.0, 1 - rate), lost=rate)
+
+
+def _transcripts(model: nn.Module, batch: Any) -> list[list[int]]:
+    if huggingface.generates(model):
+        rows = list(answers.greedy(model, batch))
+    else:
+        rows = [row.unique_consecutive() for row in call(model, batch, dtype_of(model)).logits.argmax(-1)]
+    return [row[row != huggingface.padding_id(model)].tolist() for row in rows]  # CTC's blank is that too.
+
+
+def overflows_in_bf16(
+    model: nn.Module, batches: Mapping[str, Iterable[Batch]], pair: TeacherStudent
+) -> list[str]:
     """The names of the batches on which a bfloat16 copy of the model gives a NaN or an infinity."""
     model = copy_of(model).bfloat16()
-    return [
-        name
-        for name, some in batches.items()
-        if not all(matched_output(call(model, batch, torch.bfloat16)).isfinite().all() for batch in some)
-    ]
+
+    def is_finite(batch: Batch) -> bool:
+        return all(x.isfinite().all() for x in pair.read(call(model, batch, torch.bfloat16), batch).values())
+
+    return [name for name, some in batches.items() if not all(map(is_finite, some))]
 
 
 def _examples(ours: Tensor, theirs: Tensor, mask: Tensor | None) -> Iterator[tuple[Tensor, Tensor]]:
@@ -130,18 +143,3 @@ def _examples(ours: Tensor, theirs: Tensor, mask: Tensor | None) -> Iterator[tup
         real = None if mask is None else mask[index : index + 1]
         if real is None or real.any():
             yield real_rows(ours[index : index + 1], real), real_rows(theirs[index : index + 1], real)
-
-
-def _distances(ours: Tensor, theirs: Tensor, measure: str) -> Tensor:
-    """Sums over rows: the measure, agreeing predictions, the squared error, the teacher's squared size."""
-    ours, theirs = ours.float(), theirs.float()
-    agreed = ours.new_zeros(())
-    if measure == "kl":
-        ours, theirs = centred(ours), centred(theirs)
-        distance = F.kl_div(ours.log_softmax(-1), theirs.log_softmax(-1), reduction="sum", log_target=True)
-        agreed += (ours.argmax(-1) == theirs.argmax(-1)).sum()
-    elif measure == "cosine":
-        distance = (1 - F.cosine_similarity(ours, theirs, dim=-1)).sum()
-    else:
-        distance = (ours - theirs).abs().sum()
-    return torch.stack([distance.clamp(min=0), agreed, (ours - theirs).square().sum(), theirs.square().sum()])

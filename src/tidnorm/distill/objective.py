@@ -56,19 +56,22 @@ class Objective(nn.Module):
 
     def _final_terms(self, student: Trace, teacher: Trace, step: int) -> tuple[Tensor, Tensor]:
         if student.features is None or teacher.features is None:
-            assert student.output is not None and teacher.output is not None
-            ours, theirs, mask = (
-                student.output.float(),
-                teacher.output.float(),
-                student.mask_for(student.output),
-            )
-            pooled = _relative_error(_pooled(ours, mask), _pooled(theirs, mask))
-            return _standardised_error(real_rows(ours, mask), real_rows(theirs, mask)), pooled
+            by_row, by_example = list[Tensor](), []
+            for name, output in student.outputs.items():
+                ours, theirs, mask = (
+                    output.float(),
+                    teacher.outputs[name].float(),
+                    student.mask_for(output, name),
+                )
+                by_example.append(_relative_error(_pooled(ours, mask), _pooled(theirs, mask)))
+                if ours.ndim > 2 or not by_row:
+                    by_row.append(_standardised_error(real_rows(ours, mask), real_rows(theirs, mask)))
+            return torch.stack(by_row).mean(), torch.stack(by_example).mean()
         mask = student.mask_for(student.features)
         ours, theirs = real_rows(student.features, mask).float(), real_rows(teacher.features, mask).float()
-        if student.output is None or teacher.output is None:
+        if student.logits is None or teacher.logits is None:
             return _standardised_error(ours, theirs), self._sampled_kl(ours, theirs, step)
-        outputs = (real_rows(trace, mask).float() for trace in (student.output, teacher.output))
+        outputs = (real_rows(trace, mask).float() for trace in (student.logits, teacher.logits))
         return _standardised_error(ours, theirs), _relative_error(*outputs)
 
     def _sampled_kl(self, ours: Tensor, theirs: Tensor, step: int) -> Tensor:

@@ -1,6 +1,6 @@
-"""The constants of the method. They are the same for every model."""
+"""The constants of the method. They are the same for every model, but for two."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import nn
 
@@ -11,6 +11,7 @@ _WEIGHT_STEPS = 1.95e10  # Steps times weights: about the same work for any mode
 _FEWEST_STEPS, _MOST_STEPS = 550, 2200
 _FEWEST_STEPS_TO_GENERATE = 900  # A distribution over words is the hardest output to match.
 _MOST_EPOCHS = 10
+_FOR_SIGNALS = 4
 _STEPS_ON_LITTLE_DATA = 100
 
 
@@ -36,6 +37,10 @@ class Recipe:
     warmup: float = 0.05
     damping: float = 0.15  # Relative to the mean eigenvalue of a layer's input covariance.
 
+    def for_signals(self) -> "Recipe":
+        """A model of pictures has most to learn in its first layers, to which the loss is most sensitive."""
+        return replace(self, caution=0.0, hidden_weight_if_pooled=5.0)
+
     def calibration_tokens(self, steps: int) -> int:
         return min(8000 + 100 * steps, self.most_calibration_tokens)
 
@@ -54,6 +59,7 @@ def default_steps(model: nn.Module) -> int:
     return int(min(max(_WEIGHT_STEPS / max(weights, 1), fewest), _MOST_STEPS))
 
 
-def steps_for_data(steps: int, steps_per_epoch: float) -> int:
-    """Going over the same data many more times gains nothing."""
-    return min(steps, max(_STEPS_ON_LITTLE_DATA, int(_MOST_EPOCHS * steps_per_epoch)))
+def steps_for_data(steps: int, steps_per_epoch: float, signals: bool) -> int:
+    """Going over the same data many more times gains nothing, unless it is varied as signals are."""
+    factor = _FOR_SIGNALS if signals else 1
+    return min(factor * steps, max(_STEPS_ON_LITTLE_DATA, int(factor * _MOST_EPOCHS * steps_per_epoch)))

@@ -5,11 +5,11 @@ teacher's norm gave. This removes massive activations, which a constant divisor 
 layer ends a feed-forward block, the block is then trained.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Generator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from tidnorm._core.batches import Batch
 from tidnorm.distill.affine import ChannelAffine
@@ -20,7 +20,7 @@ from tidnorm.distill.reconstruction import reconstruct_block
 from tidnorm.distill.regression import regress
 from tidnorm.distill.scale import fit_scale
 from tidnorm.distill.teacher_student import TeacherStudent
-from tidnorm.distill.writers import Writers, find_writers, recent_layers
+from tidnorm.distill.writers import Writers, find_writers
 
 _ROWS_TO_START_A_BLOCK = 10_000
 
@@ -28,26 +28,36 @@ _ROWS_TO_START_A_BLOCK = 10_000
 class Refit:
     """`steps` is that of the training to follow. A short run gets a short refit."""
 
-    def __init__(self, pair: TeacherStudent, batches: Iterable[Batch], recipe: Recipe, steps: int) -> None:
+    def __init__(self, pair: TeacherStudent, recipe: Recipe, steps: int) -> None:
         self._pair, self._recipe, self._block_steps = pair, recipe, recipe.block_steps(steps)
-        self._calibration = Calibration(pair, batches, recipe.calibration_tokens(steps))
-        self.tokens = self._calibration.tokens
 
     @torch.no_grad()
-    def norms(self, done: int) -> Iterator[None]:
-        """Refit the norms after the first `done`, and yield after each."""
-        pair, calibration = self._pair, self._calibration
-        example = calibration.batches[0]
-        for number, (name, recent) in enumerate(recent_layers(pair, example).items()):
-            writers = find_writers(pair, name, recent, example)
-            if writers.block is not None:
-                calibration.restart_from(name)
-            if number >= done:
-                self._fit(pair.stand_ins[name], writers, calibration.rows(name, writers))
-                yield
+    def norms(
+        self, batches: Sequence[Batch], tokens: int, done: int, restore: Callable[[list[nn.Module]], None]
+    ) -> Generator[None, None, None]:
+        """Refit the norms after the first `done`, and yield after each.
+
+        The modules of those first ones are given to `restore`, each when its turn comes, so that a resumed
+        run rounds as one left alone.
+        """
+        plan = find_writers(self._pair, batches[0])
+        calibration = Calibration(self._pair, batches, plan)
+        with calibration.running():
+            for number, (name, writers) in enumerate(plan.items()):
+                stand_in = self._pair.stand_ins[name]
+                with calibration.changing(name):
+                    if number < done:
+                        restore([stand_in, *writers.layers])
+                    elif (rows := calibration.rows(name, tokens)) is not None:
+                        self._fit(stand_in, writers, rows)
+                        del rows
+                if number >= done:
+                    yield
 
     def _fit(self, stand_in: ChannelAffine, writers: Writers, rows: Rows) -> None:
         _weigh_channels(stand_in, rows.target)
+        if stand_in.kept:
+            return
         if writers.linear is None or not self._fit_writer(stand_in, writers, rows):
             fit_scale(stand_in, rows, writers.tables)
         if writers.block is not None:

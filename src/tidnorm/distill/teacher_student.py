@@ -5,27 +5,27 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from tidnorm._core import outputs
 from tidnorm._core.batches import Batch, call
 from tidnorm._core.errors import InputError
-from tidnorm._core.huggingface.models import fuse_activations
+from tidnorm._core.huggingface import models as huggingface
 from tidnorm._core.internals import has_cpu_bf16
-from tidnorm._core.isolation import copy_of
+from tidnorm._core.isolation import copy_of, override
 from tidnorm._core.models import device_of
 from tidnorm.convert.install import install, replacement
 from tidnorm.distill.affine import ChannelAffine
 from tidnorm.distill.linear import is_linear, matrix, untied_modules
+from tidnorm.distill.outputs import Reader, named_outputs
 from tidnorm.layers import MaskedBatchNorm
 from tidnorm.layers.recognise import TokenNorm
 from tidnorm.masks import MaskFunction
 
-_NARROWEST_FOR_BF16 = 256
+_NARROWEST_FOR_BF16 = 192
 _SMALLEST_VOCABULARY = 8192
 
 
@@ -38,11 +38,16 @@ class NormCall(NamedTuple):
 
 @dataclass
 class Trace:
-    """`features` is what the head read. `output` is None if the pass was cut short."""
+    """`features` is what the head read, and `logits` what it gave. A pass may be cut short before either."""
 
     norms: list[NormCall] = field(default_factory=list)
     features: Tensor | None = None
-    output: Tensor | None = None
+    logits: Tensor | None = None
+    outputs: dict[str, Tensor] = field(default_factory=dict)
+
+    def matched(self) -> list[Tensor]:
+        """What all that the user reads follows from."""
+        return list(self.outputs.values()) if self.features is None else [self.features]
 
     @property
     def tokens(self) -> int:
@@ -50,10 +55,10 @@ class Trace:
         axes = min((call.x.ndim for call in self.norms if call.x.ndim > 2), default=2)
         return max(call.x.shape[:-1].numel() for call in self.norms if call.x.ndim <= axes)
 
-    def mask_for(self, tensor: Tensor) -> Tensor | None:
-        """The real rows of an output, which follow those of the last norm."""
-        mask = self.norms[-1].mask
-        return mask if mask is not None and mask.shape == tensor.shape[:-1] else None
+    def mask_for(self, tensor: Tensor, name: str = "") -> Tensor | None:
+        """An output's real rows: those of the last norm with its tokens, or for an encoder's the first."""
+        calls = self.norms if name.startswith("encoder") else reversed(self.norms)
+        return next((call.mask for call in calls if call.x.shape[:-1] == tensor.shape[:-1]), None)
 
 
 class _EnoughError(Exception):
@@ -64,33 +69,40 @@ class TeacherStudent:
     """Copies of a model in float32 and eval mode. The student's norms are stand-ins."""
 
     def __init__(
-        self, model: nn.Module, norms: Mapping[str, TokenNorm], example: Batch, mask: MaskFunction | None
+        self,
+        model: nn.Module,
+        norms: Mapping[str, TokenNorm],
+        example: Batch,
+        mask: MaskFunction | None = None,
+        read: Reader = named_outputs,
     ) -> None:
-        self.device = device_of(model)
+        self.device, self.read = device_of(model), read
         self.teacher = copy_of(model).float().requires_grad_(False)
-        fuse_activations(self.teacher)
+        huggingface.fuse_activations(self.teacher)
+        huggingface.switch_off_cache(self.teacher)
         self.student = copy.deepcopy(self.teacher)
         self.stand_ins = {
             name: ChannelAffine(self.student.get_submodule(name), norm, self.device)
             for name, norm in norms.items()
         }
         install(self.student, self.stand_ins, mask)
+        self.router = next(iter(self.stand_ins.values())).mask_source.routing
         for name, stand_in in self.stand_ins.items():
             stand_in.train()  # Only in training is a norm told its mask.
             stand_in.observer = partial(self._saw_norm, name)
             self.teacher.get_submodule(name).register_forward_hook(partial(self._saw_teacher_norm, name))
-        self._trace, self._until = Trace(), ""
+        self._trace, self._recording = Trace(), True
         self.bf16 = (
             _has_fast_bf16(self.device) and max(n.width for n in norms.values()) >= _NARROWEST_FOR_BF16
         )
         self.dtype = torch.bfloat16 if self.bf16 else torch.float32
-        self.head_name, named_logits, rows = self._inspect_output(example)
+        self.head_name, rows = self._inspect_output(example)
         self.head = self.teacher.get_submodule(self.head_name) if self.head_name else None
         self.has_vocabulary = self.head is not None and len(matrix(self.head)) >= _SMALLEST_VOCABULARY
         self.pools = rows < self._trace.tokens and not self.has_vocabulary  # One output for many tokens.
-        self.gives_logits = named_logits or self.has_vocabulary
         for side in (self.teacher, self.student) if self.head_name else ():
             side.get_submodule(self.head_name).register_forward_pre_hook(self._saw_features)
+            side.get_submodule(self.head_name).register_forward_hook(self._saw_logits)
         self.untied = {name: m for name, m in untied_modules(self.student).items() if name != self.head_name}
         for name, module in self.untied.items():
             if self.bf16 and is_linear(module):  # Or autocast would copy it at every step.
@@ -98,17 +110,43 @@ class TeacherStudent:
                 weight.data = weight.data.bfloat16()
 
     def autocast(self) -> torch.autocast:
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16)
+        # The refit changes weights between the passes.
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16, cache_enabled=False)
 
     def teach(self, batch: Batch) -> Trace:
         with torch.no_grad(), self.autocast():
-            return self._run(self.teacher, batch, "")
+            return self.run(self.teacher, batch)
 
-    def study(self, batch: Batch, until: str = "") -> Trace:
-        """Run the student, up to the norm named `until`."""
+    def study(self, batch: Batch) -> Trace:
         slow_backward = self.bf16 and self.device.type == "cpu" and torch.is_grad_enabled()
         with self.autocast(), _plain_attention() if slow_backward else nullcontext():
-            return self._run(self.student, batch, until)
+            return self.run(self.student, batch)
+
+    def run(self, side: nn.Module, batch: Batch) -> Trace:
+        trace = self._trace = Trace()
+        with suppress(_EnoughError):
+            trace.outputs = self.read(call(side, batch, torch.float32), batch)
+        self._trace = Trace()
+        return trace
+
+    def channels_last(self, name: str, x: Tensor) -> Tensor:
+        return x.movedim(1, -1) if self.stand_ins[name].channels_first else x
+
+    @contextmanager
+    def all_kept(self) -> Iterator[None]:
+        """The new student is then the teacher, with masks, and with gradients from its first norm on."""
+        with ExitStack() as stack:
+            for stand_in in self.stand_ins.values():
+                override(stack, stand_in, "kept", True)
+                stack.callback(stand_in.teacher_bias.requires_grad_().requires_grad_, False)
+            yield
+
+    @contextmanager
+    def unrecorded(self) -> Iterator[None]:
+        """A trace would keep the activations of every depth."""
+        with ExitStack() as stack:
+            override(stack, self, "_recording", False)
+            yield
 
     @torch.no_grad()
     def result(self, model: nn.Module) -> nn.Module:
@@ -118,35 +156,33 @@ class TeacherStudent:
         for name, parameter in result.named_parameters():
             if name in learned:
                 parameter.copy_(learned[name])
-        layers = {name: replacement(result.get_submodule(name), "bn") for name in self.stand_ins}
-        for name, layer in layers.items():
-            assert isinstance(layer, MaskedBatchNorm)
-            self.stand_ins[name].copy_into(layer)
+        layers = {}
+        for name, stand_in in self.stand_ins.items():
+            if not stand_in.kept:
+                layers[name] = replacement(
+                    result.get_submodule(name), "bn", clamp=stand_in.bounds is not None
+                )
+                stand_in.copy_into(cast(MaskedBatchNorm, layers[name]))
         install(result, layers)
-        return result
-
-    def _run(self, side: nn.Module, batch: Batch, until: str) -> Trace:
-        trace = self._trace = Trace()
-        self._until = until
-        with suppress(_EnoughError):
-            trace.output = matched_output(call(side, batch, torch.float32))
-        return trace
+        return result.eval()
 
     def _saw_teacher_norm(self, name: str, _: nn.Module, args: tuple[Tensor], y: Tensor) -> None:
-        self._saw_norm(name, args[0], y, None)
+        self._saw_norm(name, self.channels_last(name, args[0]), self.channels_last(name, y), None)
 
     def _saw_norm(self, name: str, x: Tensor, y: Tensor, mask: Tensor | None) -> None:
-        self._trace.norms.append(NormCall(name, x, y, mask))
-        if name == self._until:
-            raise _EnoughError
+        if self._recording:
+            self._trace.norms.append(NormCall(name, x, y, mask))
 
     def _saw_features(self, _: nn.Module, args: tuple[Tensor]) -> None:
         self._trace.features = args[0]
         if self.has_vocabulary:  # The logits would cost as much as all the rest.
             raise _EnoughError
 
-    def _inspect_output(self, example: Batch) -> tuple[str, bool, int]:
-        """The linear layer that gives the output, if any, whether that is called logits, and its rows."""
+    def _saw_logits(self, _: nn.Module, __: tuple[Tensor], logits: Tensor) -> None:
+        self._trace.logits = logits
+
+    def _inspect_output(self, example: Batch) -> tuple[str, int]:
+        """The linear layer that gives the output, if any, and the rows of that output."""
         last: dict[str, Any] = {}
         with ExitStack() as hooks:
             for name, module in self.teacher.named_modules():
@@ -154,26 +190,18 @@ class TeacherStudent:
                     hook = partial(lambda name, _, __, output: last.update(name=name, output=output), name)
                     hooks.enter_context(module.register_forward_hook(hook))
             with torch.no_grad():
-                returned = call(self.teacher, example, torch.float32)
-        output, named_logits = matched_output(returned), outputs.field(returned, "logits") is not None
+                outputs = self.read(call(self.teacher, example, torch.float32), example)
         if not self._trace.norms:
             raise InputError(
                 "The model called none of its norms on these batches. Pass batches that it uses."
             )
-        rows = output.shape[:-1].numel()
-        if not last or last["output"].shape != output.shape:
-            return "", named_logits, rows
+        first = next(iter(outputs.values()))
+        rows, self.last_linear = first.shape[:-1].numel(), last.get("name", "")
+        if not last or last["output"].shape != first.shape:
+            return "", rows
         # Some models add a bias to the logits, scale them or cap them. A residual sum is no head.
-        wide = output.shape[-1] >= _SMALLEST_VOCABULARY
-        return last["name"] if wide or torch.equal(last["output"], output) else "", named_logits, rows
-
-
-def matched_output(output: Any) -> Tensor:
-    """What the student has to match, with at least two axes."""
-    way_out = "Pass batches without labels, or wrap the model so that it returns its logits or features."
-    if not (tensor := outputs.main_output(output, way_out)).ndim:
-        raise InputError(f"The model returned only a loss, so there is nothing to match. {way_out}")
-    return tensor if tensor.ndim > 1 else tensor[:, None]
+        alone = len(outputs) == 1 and torch.equal(last["output"], first)
+        return last["name"] if alone or first.shape[-1] >= _SMALLEST_VOCABULARY else "", rows
 
 
 def _has_fast_bf16(device: torch.device) -> bool:

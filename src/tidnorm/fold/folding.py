@@ -23,7 +23,7 @@ from tidnorm.fold.modules import Absorbed, Layout, ScaleShift, StandIn
 from tidnorm.fold.plan import Fate, Plan
 from tidnorm.fold.record import Folding, FoldReport, put
 from tidnorm.fold.rewrite import rewrite_maps
-from tidnorm.fold.source import read_norms, unfinished_training
+from tidnorm.fold.source import read_bounds, read_norms, unfinished_training
 from tidnorm.fold.trace import trace
 from tidnorm.layers import Norm
 
@@ -66,6 +66,7 @@ def _fold_in_place(model: nn.Module, example: Batch, untie: bool, max_scale: flo
     notes = list(filter(None, [unfinished_training(model)]))
     expected = _expected_output(model, example)
     dtype = dtype_of(model)
+    bounds = read_bounds(model)
     put(model, {name: _scale_shift(model, name, affine, dtype) for name, affine in norms.items()})
     ties = untie_all(model) if untie else []
 
@@ -73,12 +74,17 @@ def _fold_in_place(model: nn.Module, example: Batch, untie: bool, max_scale: flo
     constrain(graph, model)
     plan = Plan(graph, norms, max_scale, dtype)
     biases = rewrite_maps(model, graph, plan)
-    put(model, {name: _stand_in(model, name, plan.fates[name]) for name in norms})
+    stored = {name: plan.stored_bounds(name, ends) for name, ends in bounds.items()}
+    put(
+        model, {name: _stand_in(model, name, plan.fates[name]).clamped_to(stored.get(name)) for name in norms}
+    )
     untied = retie_equal(model, ties)
 
     staying = {name: fate.reason for name, fate in plan.fates.items() if fate.kind == "stays"}
     left = {name: f"one multiply-add stays, because {why}" for name, why in staying.items()} | unfoldable
-    report = FoldReport([name for name in norms if name not in staying], left, notes=notes)
+    report = FoldReport(
+        [name for name in norms if name not in staying], left, notes=notes, clamps=list(bounds)
+    )
     wiring = wiring_of(graph, rescaled_regions(graph, dict(model.named_modules())))
     Folding(report, biases, _entries(model, graph, plan), wiring, switches, untied).attach(model)
 
@@ -151,7 +157,8 @@ def _scale_shift(model: nn.Module, name: str, affine: Affine, dtype: torch.dtype
         layout = Layout(channels_first=True, contiguous=isinstance(norm, nn.BatchNorm1d))
     device = device_of(norm)  # Its statistics are there.
     stand_in = ScaleShift(name, layout, len(affine.scale))
-    return stand_in.to(device, dtype if norm.weight is None else norm.weight.dtype).set(*affine)
+    stand_in.to(device, dtype if norm.weight is None else norm.weight.dtype)
+    return stand_in.set(*affine).clamped_to(read_bounds(norm).get(""))
 
 
 def _stand_in(model: nn.Module, name: str, fate: Fate) -> StandIn:

@@ -30,6 +30,7 @@ class Layout:
 
 class StandIn(nn.Module):
     weight: Tensor
+    bounds: Tensor  # The lowest and the highest value of each channel, if the norm had a clamp.
 
     def __init__(self, name: str, layout: Layout) -> None:
         super().__init__()
@@ -37,6 +38,20 @@ class StandIn(nn.Module):
         self.layout = layout
         # Models read `norm.weight.dtype`.
         self.register_buffer("weight", torch.empty(0), persistent=False)
+        self.clamps = False
+
+    def clamped_to(self, bounds: Tensor | None) -> Self:
+        if bounds is not None:
+            self.register_buffer("bounds", bounds.to(self.weight))
+            self.clamps = True
+        return self
+
+    def _per_channel(self, vector: Tensor, x: Tensor) -> Tensor:
+        return vector.view(-1, *[1] * (x.ndim - 2)) if self.layout.channels_first else vector
+
+    def _clamp(self, x: Tensor) -> Tensor:
+        low, high = self.bounds.to(x.dtype).unbind()
+        return x.clamp(self._per_channel(low, x), self._per_channel(high, x))
 
 
 class ScaleShift(StandIn):
@@ -53,8 +68,8 @@ class ScaleShift(StandIn):
         return self
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
-        shape = [-1] + [1] * (x.ndim - 2) if self.layout.channels_first else None
-        scale, shift = (self.scale.view(shape), self.shift.view(shape)) if shape else (self.scale, self.shift)
+        x = self._clamp(x) if self.clamps else x
+        scale, shift = self._per_channel(self.scale, x), self._per_channel(self.shift, x)
         y = x * scale + shift if x.is_nested else torch.addcmul(shift, x, scale)
         return y.contiguous() if self.layout.contiguous else y
 
@@ -84,4 +99,5 @@ class Absorbed(StandIn, nn.Identity):
                 f"{self.name} is folded into the weights after it, so this part of the folded model does not "
                 "compute true hidden states on its own. Call the whole model, or fold this part by itself."
             )
+        x = self._clamp(x) if self.clamps else x
         return x.contiguous() if self.layout.contiguous else x

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 import torch
+from torch import Tensor
 
 from tidnorm.fold.graph import Affine, Graph, Map, NormCall, Region, Value
 
@@ -48,6 +49,16 @@ class Plan:
         if value.outer is not None:
             shift = value.outer.scale * shift + (1 - scale) * value.outer.shift
         return Affine(scale, value.shift * shift) if fate.kind == "onward" else None
+
+    def stored_bounds(self, name: str, bounds: Tensor) -> Tensor:
+        """Bounds on the norm's true input, for the tensor that the folded model holds in its place."""
+        fate = self._fate(name)
+        if fate.kind == "back":
+            bounds = fate.affine.scale * bounds + fate.affine.shift
+        elif name in self._calls and (incoming := self.stored_as(self._calls[name].source)):
+            bounds = (bounds - incoming.shift) / incoming.scale
+        unbounded = bounds.new_tensor([[-math.inf], [math.inf]])  # Where the scale is zero.
+        return torch.where(bounds.isnan().any(0), unbounded, bounds.sort(0).values)
 
     def taken_back(self, call: Map) -> Affine | None:
         """The norm that follows this map and goes into it."""

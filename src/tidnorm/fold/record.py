@@ -3,6 +3,7 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+import torch
 from torch import nn
 
 from tidnorm._core.errors import InputError
@@ -21,22 +22,25 @@ class FoldReport:
     """The outcome of `fold`.
 
     Attributes:
-        removed: The norms that now cost nothing.
+        removed: The norms that now cost nothing, or only their clamp.
         left: Why each other norm is still a multiply-add, or still a norm.
         error: The relative L2 distance from the original's output on the example.
         notes: What else to know before deploying.
+        clamps: The norms whose clamp stays, as one `torch.clamp`.
     """
 
     removed: list[str] = field(default_factory=list)
     left: dict[str, str] = field(default_factory=dict)
     error: float = 0.0
     notes: list[str] = field(default_factory=list)
+    clamps: list[str] = field(default_factory=list)
 
     def __str__(self) -> str:
         total = len(self.removed) + len(self.left)
         head = (
             f"Removed {len(self.removed)} of {total} norms; the example's output moved by {self.error:.1e}."
         )
+        head += f" Clamps that stay: {len(self.clamps)}." * bool(self.clamps)
         return "\n".join([head, *(f"  {name}: {why}" for name, why in self.left.items()), *self.notes])
 
 
@@ -94,8 +98,11 @@ def replay(model: nn.Module, described: dict[str, Any]) -> None:
 
 def _describe_stand_in(module: StandIn) -> dict[str, Any]:
     own = {"width": len(module.scale)} if isinstance(module, ScaleShift) else {"onward": module.onward}
-    return asdict(module.layout) | own
+    return asdict(module.layout) | own | ({"clamped": module.bounds.shape[1]} if module.clamps else {})
 
 
-def _build_stand_in(name: str, channels_first: bool, contiguous: bool, **own: Any) -> StandIn:
-    return (ScaleShift if "width" in own else Absorbed)(name, Layout(channels_first, contiguous), **own)
+def _build_stand_in(
+    name: str, channels_first: bool, contiguous: bool, clamped: int = 0, **own: Any
+) -> StandIn:
+    stand_in = (ScaleShift if "width" in own else Absorbed)(name, Layout(channels_first, contiguous), **own)
+    return stand_in.clamped_to(torch.zeros(2, clamped) if clamped else None)

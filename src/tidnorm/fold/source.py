@@ -6,7 +6,7 @@ from torch import nn
 from tidnorm._core.errors import InputError
 from tidnorm._core.internals import StockBatchNorm
 from tidnorm.fold.graph import Affine
-from tidnorm.layers import BalancedBatchNorm, Norm
+from tidnorm.layers import BalancedBatchNorm, MaskedBatchNorm, Norm
 from tidnorm.layers.recognise import find_norms
 
 _STOCK_FORWARDS = (StockBatchNorm.forward, nn.SyncBatchNorm.forward)
@@ -34,6 +34,12 @@ def read_norms(model: nn.Module) -> tuple[dict[str, Affine], dict[str, str]]:
         if not all(vector.isfinite().all() for vector in vectors):
             raise InputError(f"{name} holds non-finite weights or statistics. Fold an earlier checkpoint.")
     return affine, left
+
+
+def read_bounds(model: nn.Module) -> dict[str, torch.Tensor]:
+    """Those of each norm that clamps its input."""
+    layers = ((name, layer) for name, layer in model.named_modules() if isinstance(layer, MaskedBatchNorm))
+    return {name: layer.bounds.cpu().double() for name, layer in layers if layer.clamp}
 
 
 def _stock_affine(norm: StockBatchNorm) -> Affine:

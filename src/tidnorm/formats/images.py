@@ -1,23 +1,22 @@
-"""Pictures from a folder or a tar, each cropped to a square and scaled. A tar is read, never unpacked."""
+"""Pictures from a folder or a tar, upright and in RGB."""
 
 import io
 import os
-import tarfile
-import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from itertools import takewhile
 from pathlib import Path, PurePosixPath
-from typing import IO, TYPE_CHECKING
+from typing import TYPE_CHECKING
 
 from tidnorm._core.errors import InputError
+from tidnorm.formats.collections import Kind, Member, members
 from tidnorm.formats.examples import Picture, Splits
 from tidnorm.formats.labels import common_spellings
-from tidnorm.formats.layout import SPLIT_NAMES, is_archive, is_hidden
-from tidnorm.formats.text import open_bytes, some
+from tidnorm.formats.layout import SPLIT_NAMES
 
 if TYPE_CHECKING:
     import numpy as np
+    import PIL.Image
 
 MAX_PICTURE_BYTES = 100 * 2**20
 MAX_PICTURE_PIXELS = 80_000_000
@@ -26,82 +25,47 @@ IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp", ".t
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM")
 
 
-def _decode(file: IO[bytes], name: str, size: int) -> "np.ndarray":
+PICTURES = Kind("pictures", "JPEG, PNG, WebP, TIFF, GIF, BMP", IMAGE_SUFFIXES, MAX_PICTURE_BYTES)
+
+
+def decode_picture(member: Member, size: int | None = None) -> "PIL.Image.Image":
+    """A large JPEG is read no finer than a square of `size` needs."""
     import numpy as np
     from PIL import Image, ImageOps
 
     try:
-        data = file.read(MAX_PICTURE_BYTES + 1)
+        data = member.file.read(MAX_PICTURE_BYTES + 1)
         image: Image.Image = Image.open(io.BytesIO(data), formats=_FORMATS)
         if len(data) > MAX_PICTURE_BYTES or image.width * image.height > MAX_PICTURE_PIXELS:
             raise ValueError(f"over {MAX_PICTURE_BYTES:,} bytes or {MAX_PICTURE_PIXELS:,} pixels")
-        image.draft(None, (2 * size, 2 * size))
+        if size is not None:
+            image.draft(None, (2 * size, 2 * size))
         ImageOps.exif_transpose(image, in_place=True)
         if image.mode.startswith("I"):  # Converting would clip 16-bit greys to white.
             image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-        image = image.convert("RGB")
-        return np.array(image if image.size == (size, size) else ImageOps.fit(image, (size, size)))
+        return image.convert("RGB")
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         cause = "unknown format" if isinstance(error, Image.UnidentifiedImageError) else error
-        raise InputError(f"Cannot read {name} as a picture ({cause}). Replace or remove it.") from error
-
-
-def _folder_files(folder: Path) -> Iterator[tuple[str, IO[bytes]]]:
-    visited = set()
-    for parent, folders, names in os.walk(folder, followlinks=True):
-        if (real := Path(parent).resolve()) in visited:
-            raise InputError(f"{parent} links to a folder that is already read. Remove the link.")
-        visited.add(real)
-        folders[:] = sorted(name for name in folders if not is_hidden(name))
-        for path in (Path(parent, name) for name in sorted(names)):
-            with open_bytes(path) as file:
-                yield path.relative_to(folder).as_posix(), file
-
-
-def _archive_files(path: Path) -> Iterator[tuple[str, IO[bytes]]]:
-    try:
-        # tarfile takes a cut inside a header for the end.
-        if path.suffix.lower() == ".tar" and path.stat().st_size % tarfile.BLOCKSIZE:
-            raise tarfile.ReadError("it ends inside a block")
-        with open_bytes(path) as file, tarfile.open(fileobj=file) as archive:
-            for member in archive:
-                if member.issym() or member.islnk():
-                    raise InputError(f"{path} holds a link, {member.name!r}. Pack the files themselves.")
-                if content := archive.extractfile(member):
-                    yield member.name, io.BytesIO(content.read(min(member.size, MAX_PICTURE_BYTES + 1)))
-    except (tarfile.TarError, EOFError) as error:
-        cause = str(error).partition("\n")[0].rstrip(":")
-        raise InputError(f"{path} is not a whole tar file ({cause}). Copy or pack it again.") from error
+        raise InputError(
+            f"Cannot read {member.place} as a picture ({cause}). Replace or remove it."
+        ) from error
 
 
 def read_pictures(
     path: str | os.PathLike[str], size: int, notes: list[str] | None = None
 ) -> Iterator[tuple[str, "np.ndarray"]]:
-    """Stream the names and pixels of one picture, or of all those in a folder or a tar."""
-    path = Path(path)
-    if not path.is_dir() and not is_archive(path):
-        with open_bytes(path) as file:
-            yield path.name, _decode(file, str(path), size)
-        return
-    others, found = [], False
-    for raw_name, file in _folder_files(path) if path.is_dir() else _archive_files(path):
-        name = unicodedata.normalize("NFC", raw_name).encode(errors="backslashreplace").decode()
-        if any(map(is_hidden, PurePosixPath(name).parts)):
-            continue
-        if name.lower().endswith(IMAGE_SUFFIXES):
-            found = True
-            yield name, _decode(file, f"{path / name.lstrip('/')}", size)
-        else:
-            others.append(name)
-    if not found:
-        holds = f"only {some(others)}" if others else "no files"
-        raise InputError(
-            f"{path} holds {holds}, where pictures (JPEG, PNG, WebP, TIFF, GIF, BMP) were expected."
+    """Stream the names and pixels of one picture or many, each cropped to a square and scaled."""
+    import numpy as np
+    from PIL import ImageOps
+
+    for member in members(path, PICTURES, notes):
+        image = decode_picture(member, size)
+        yield (
+            member.name,
+            np.array(image if image.size == (size, size) else ImageOps.fit(image, (size, size))),
         )
-    if others and notes is not None:
-        notes.append(f"{path.name}: left out {some(others)}, which are not pictures.")
 
 
 def read_class_folders(sources: dict[str, Path], notes: list[str], size: int) -> Splits:

@@ -88,8 +88,11 @@ def read_head(path: Path, characters: int = 200_000) -> str:
     return text if len(text) < characters else text.rpartition("\n")[0]
 
 
-def read_lines(path: str | os.PathLike[str] | None) -> Iterator[str]:
-    """Stream a file's lines, or standard input's, with single spaces between words. Blank ones count."""
+def read_lines(path: str | os.PathLike[str] | None, tabs: bool = False) -> Iterator[str]:
+    """Stream a file's lines, or standard input's, with single spaces between words. Blank ones count.
+
+    With `tabs`, one tab stays wherever tabs separate two texts.
+    """
     name = "standard input" if path is None else path
     with nullcontext(sys.stdin.buffer) if path is None else open_bytes(Path(path)) as file:
         text = _decoded(file)
@@ -101,7 +104,7 @@ def read_lines(path: str | os.PathLike[str] | None) -> Iterator[str]:
                         f"{name}, line {number}: a line may hold {MAX_LINE_CHARACTERS:,} characters. "
                         "Break it into shorter lines."
                     )
-                yield squeeze(line)
+                yield "\t".join(filter(None, map(squeeze, line.split("\t")))) if tabs else squeeze(line)
         finally:
             text.detach()  # Or collecting the wrapper would close standard input.
 

@@ -224,4 +224,21 @@ class BatchNorm(Norm):
 
 
 class MaskedBatchNorm(BatchNorm):
-    """Batch normalization whose statistics come from real tokens only. Padded rows get the same map."""
+    """Batch normalization whose statistics come from real tokens only. Padded rows get the same map.
+
+    With `clamp`, each channel is first held between the two rows of `bounds`, which `distill` sets.
+    """
+
+    bounds: Tensor
+
+    def __init__(self, num_features: int, *args: Any, clamp: bool = False, **options: Any) -> None:
+        super().__init__(num_features, *args, **options)
+        self.clamp = clamp
+        if clamp:
+            self.register_buffer("bounds", torch.stack([-self.running_var, self.running_var]) * torch.inf)
+
+    def options(self) -> dict[str, Any]:
+        return super().options() | ({"clamp": True} if self.clamp else {})
+
+    def _normalize(self, x: Tensor, mask: Tensor | None) -> Tensor:
+        return super()._normalize(x.clamp(*self.bounds.to(x.dtype)) if self.clamp else x, mask)

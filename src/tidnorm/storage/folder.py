@@ -38,24 +38,25 @@ def save(
 
     Args:
         metadata: Plain data for `read_metadata` to return.
-        files: The content of more files to write with the model, by name.
+        files: The content of more files to write with the model, by their path in the folder.
     """
     model, folder = unwrap(model), Path(folder)
     contents = {**(files or {}), RECIPE: recipe_text(model, metadata or {})}
     tensors = weights.collect(model)
     for name in files or {}:
-        if name in (RECIPE, WEIGHTS) or Path(name).name != name:
+        if name in (RECIPE, WEIGHTS) or Path(name).anchor or {"", ".."} & set(Path(name).parts or [""]):
             raise InputError(f"{name!r} cannot be the name of a file beside the model. Choose another.")
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file. A model is saved as a folder: choose another name.")
     tidy(folder)
-    for name in (WEIGHTS, *contents):
+    for name in (WEIGHTS, *(Path(name).parts[0] for name in contents)):
         if (folder / name).exists():
             raise InputError(
                 f"{folder} already holds {name}. Choose another folder, or delete that one first."
             )
     with atomic_files(folder, last=RECIPE) as draft:
         for name, content in contents.items():
+            (draft / name).parent.mkdir(parents=True, exist_ok=True)
             (draft / name).write_bytes(content.encode() if isinstance(content, str) else content)
         try:
             save_file(tensors, draft / WEIGHTS, metadata={"format": "pt"})

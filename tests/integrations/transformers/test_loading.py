@@ -1,9 +1,9 @@
-"""Folders that are not a whole text model."""
+"""Folders that are not a whole model."""
 
 import json
 
 import pytest
-from support.families import ENCODER, FAMILIES, hugging_face
+from support.families import FAMILIES
 from support.pretrained import write_model
 
 from tidnorm import InputError
@@ -31,7 +31,7 @@ def claim_another_head(folder):
         (lambda folder: (folder / "config.json").unlink(), "Cannot load"),
         (drop_tokenizer, "no tokenizer"),
         (claim_another_head, "would be random"),
-        (lambda folder: FAMILIES["vit"].make().save_pretrained(folder), "pixel_values, not text"),
+        (lambda folder: FAMILIES["vit"].make().save_pretrained(folder), "Cannot load.*image processor"),
     ],
 )
 def test_a_damaged_folder(tmp_path, damage, message):
@@ -43,10 +43,3 @@ def test_a_damaged_folder(tmp_path, damage, message):
 def test_a_missing_folder(tmp_path):
     with pytest.raises(InputError, match="does not exist"):
         load_pretrained(tmp_path / "nothing")
-
-
-def test_a_sentence_encoders_pooling_is_read(tmp_path):
-    assert load_pretrained(write_model(tmp_path, hugging_face("bert", **ENCODER))).pooling == "mean"
-    (tmp_path / "1_Pooling").mkdir()
-    (tmp_path / "1_Pooling/config.json").write_text('{"pooling_mode_cls_token": true}')
-    assert load_pretrained(tmp_path).pooling == "cls"

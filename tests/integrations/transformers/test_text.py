@@ -24,7 +24,7 @@ def rows_of(pretrained, path):
 
 def test_saved_forms_give_the_clean_files_batches(bert, tmp_path):
     clean = rows_of(bert, write_sentences(tmp_path / "clean.txt", 50))
-    assert sorted(clean) == sorted(bert.tokenizer(sentences(50))["input_ids"])
+    assert sorted(clean) == sorted(bert.processor(sentences(50))["input_ids"])
     untidy = "\ufeff" + "\r\n\r\n".join(f"  {line}\t" for line in sentences(50))
     (tmp_path / "untidy.txt.gz").write_bytes(gzip.compress(untidy.encode()))
     assert rows_of(bert, tmp_path / "untidy.txt.gz") == clean
@@ -57,3 +57,9 @@ def test_unusable_text(bert, tmp_path, content, message):
     (tmp_path / "text.txt").write_bytes(content)
     with pytest.raises(InputError, match=message):
         text_batches(bert, tmp_path / "text.txt")
+
+
+def test_a_tab_separates_the_texts_of_a_pair(bert, tmp_path):
+    (tmp_path / "pairs.txt").write_text("w5 w6 \t\t w7 w8\t\r\nw5\tw6\tw7\nw9\t" + "w10 " * 100)
+    rows = sorted(rows_of(bert, tmp_path / "pairs.txt"))
+    assert rows == [[1, 5, 6, 2, 7, 8, 2], [1, 5, 6, 7, 2], [1, 9, 2, *[10] * 60, 2]]

@@ -7,6 +7,7 @@ from torch import nn
 # Arguments that choose a cache or the type of the output, and show no hidden state.
 HARMLESS_SWITCHES = ("use_cache", "return_dict")
 HIDDEN_STATES_SWITCH = "output_hidden_states"
+_LABELS = ("labels", "start_positions", "end_positions")
 _TIME_FIRST = ("xlnet", "fsmt")  # These take batches first, as all do, and transpose them inside.
 
 
@@ -33,6 +34,40 @@ def is_causal(model: nn.Module) -> bool:
 
 def classifies(model: nn.Module) -> bool:
     return type(model).__name__.endswith(("Classification", "QuestionAnswering"))
+
+
+def regresses(model: nn.Module) -> bool:
+    return setting(model, "problem_type") == "regression"
+
+
+def is_speech(model: nn.Module, argument: str) -> bool:
+    """Whether that argument holds a waveform or a spectrogram."""
+    return is_model(model) and argument in ("input_values", "input_features")
+
+
+def transcribes(model: nn.Module) -> bool:
+    writes = generates(model) or type(model).__name__.endswith("CTC")
+    return writes and is_speech(model, getattr(model, "main_input_name", ""))
+
+
+def outside_label(model: nn.Module) -> int | None:
+    """The class of the tokens that belong to no entity."""
+    return next(
+        (int(index) for index, name in (setting(model, "id2label") or {}).items() if name == "O"), None
+    )
+
+
+def before_labels(arguments: tuple[Any, ...]) -> int:
+    """How many of a DataLoader's items are inputs. No input has one number for each example."""
+    return next(
+        (i for i, item in enumerate(arguments) if i and getattr(item, "ndim", 2) == 1), len(arguments)
+    )
+
+
+def switch_off_cache(model: nn.Module) -> None:
+    for module in model.modules():
+        if setting(module, "use_cache"):
+            vars(module)["config"].use_cache = False
 
 
 def is_time_first(model: nn.Module) -> bool:
@@ -70,7 +105,7 @@ def position_limit(model: nn.Module) -> int | None:
 def without_labels(model: nn.Module, kwargs: dict[str, Any]) -> dict[str, Any]:
     """Labels would make the model compute its loss. They stay where a decoder takes its input from them."""
     needed = not is_model(model) or (is_encoder_decoder(model) and "decoder_input_ids" not in kwargs)
-    return {name: value for name, value in kwargs.items() if needed or name != "labels"}
+    return {name: value for name, value in kwargs.items() if needed or name not in _LABELS}
 
 
 def is_transposed_linear(module: nn.Module) -> bool:

@@ -3,22 +3,27 @@
 import json
 import statistics
 import time
+from collections.abc import Callable
 from dataclasses import asdict
 from itertools import chain
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 from torch import nn
 
 from tidnorm._core.batches import Batch, call
-from tidnorm._core.errors import InputError
+from tidnorm._core.errors import InputError, TidnormError
 from tidnorm._core.files import tidy
-from tidnorm.distill import distill, distill_report
+from tidnorm._core.huggingface import answers
+from tidnorm.distill import DistillError, distill_report
+from tidnorm.distill.checkpoint import first_steps
+from tidnorm.distill.distilling import distill_reading
+from tidnorm.distill.outputs import named_outputs
 from tidnorm.distill.recipe import default_steps
 from tidnorm.fold import fold, fold_report
 from tidnorm.integrations.transformers.loading import load_pretrained
+from tidnorm.integrations.transformers.signals import picture_batches, speech_batches
 from tidnorm.integrations.transformers.text import stream_batches
 from tidnorm.storage import save
 
@@ -27,40 +32,64 @@ _TIMINGS = 5
 
 
 def distill_to_folder(
-    source: str, text: Path, out: Path, *, steps: int | None, tolerance: float, folding: dict[str, Any] | None
+    source: str,
+    modality: str,
+    path: Path,
+    out: Path,
+    tell: Callable[[str], None],
+    folding: dict[str, Any] | None,
+    **options: Any,
 ) -> str:
-    """Returns the report. `folding` holds options for `fold`; None saves the model unfolded."""
+    """Returns the report. `folding` holds options for `fold`, or None, and `options` those for `distill`."""
     _require_free(out)
-    if not text.exists() or text.is_dir():
-        raise InputError(f"--text: {text} is not a file. Pass a UTF-8 text file, plain or gzipped.")
+    if not path.exists() or (modality == "text" and path.is_dir()):
+        wanted = "a UTF-8 text file, plain or gzipped" if modality == "text" else "a folder or a tar"
+        raise InputError(
+            f"--{modality}: {path} is not a file{' or a folder' * (modality != 'text')}. Pass {wanted}."
+        )
     pretrained = load_pretrained(source)
+    if pretrained.modality != modality:
+        raise InputError(
+            f"{source} takes {pretrained.modality}. Give its inputs with --{pretrained.modality}."
+        )
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    teacher = pretrained.model.to(device)
-    batches = stream_batches(pretrained, text, steps or default_steps(teacher))
-    example = next(batches)
-    student = distill(
-        teacher, chain([example], batches), steps=steps, checkpoint=out / CHECKPOINT, tolerance=tolerance
-    )
-    fidelity = distill_report(student)
-    data: dict[str, Any] = {"version": 1, "model": source, "text": text.name, "fidelity": asdict(fidelity)}
-    lines = [f"{source}, distilled on {text.name}", "", str(fidelity), ""]
+    teacher, embedder, files = pretrained.model.to(device), pretrained.embedder, pretrained.files()
+    if modality == "text":
+        steps = first_steps(out / CHECKPOINT) or options.get("steps") or default_steps(teacher)
+        batches = stream_batches(pretrained, path, steps)
+    else:
+        batches = (picture_batches if modality == "images" else speech_batches)(pretrained, path, tell)
+    first = next(batches)
+    if embedder is not None:
+        embedder.modules.to(device)
+    try:
+        read = named_outputs if embedder is None else embedder.read
+        student = distill_reading(
+            read, teacher, chain([first], batches), checkpoint=out / CHECKPOINT, **options
+        )
+    except DistillError as error:
+        raise TidnormError(
+            f"{error}\n\n{distill_report(error.student)}\n\n{out} keeps the work: the same command goes on "
+            "from there with more --steps or a higher --tolerance."
+        ) from error
+    fidelity, example = distill_report(student), answers.completed(teacher, first)
+    data: dict[str, Any] = {"version": 1, "model": source, modality: path.name, "fidelity": asdict(fidelity)}
+    lines = [f"{source}, distilled on {path.name}", "", str(fidelity), ""]
     if folding is None:
         lines.append("Not folded: its norms are frozen batch norms, ready for fine-tuning.")
     else:
         student = fold(student, example, **folding)
         before, after = _milliseconds([teacher, student], example, device)
-        rows, length = example["input_ids"].shape
         data |= {"folding": asdict(fold_report(student)), "milliseconds": {"before": before, "after": after}}
         lines += [
             str(fold_report(student)),
-            f"A batch of {rows} x {length} tokens on the {'GPU' if device.type == 'cuda' else 'CPU'}: "
+            f"A batch of {' x '.join(map(str, example[teacher.main_input_name].shape))} on the "
+            f"{'GPU' if device.type == 'cuda' else 'CPU'}: "
             f"{before:.1f} ms before, {after:.1f} ms after ({before / after:.2f}x).",
         ]
     report = "\n".join(lines)
-    files = {"report.txt": report + "\n", "report.json": json.dumps(data, indent=1) + "\n"}
-    save(
-        student, out, metadata={"pooling": pretrained.pooling}, files=_files_of(pretrained.tokenizer) | files
-    )
+    files |= {"report.txt": report + "\n", "report.json": json.dumps(data, indent=1) + "\n"}
+    save(student, out, metadata={"sentence_transformers": embedder.settings} if embedder else {}, files=files)
     (out / CHECKPOINT).unlink()
     return report
 
@@ -72,12 +101,6 @@ def _require_free(out: Path) -> None:
     names = (path.name for path in out.glob("*"))
     if found := next((name for name in names if name != CHECKPOINT and not name.startswith(".")), None):
         raise InputError(f"--out: {out} already holds {found}. Choose a new or empty folder.")
-
-
-def _files_of(tokenizer: Any) -> dict[str, str | bytes]:
-    with TemporaryDirectory() as folder:
-        tokenizer.save_pretrained(folder)
-        return {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.is_file()}
 
 
 @torch.no_grad()

@@ -13,6 +13,7 @@ from tidnorm._core.huggingface.examples import made_up_example
 from tidnorm.formats import read_lines
 from tidnorm.integrations.transformers.loading import load_pretrained
 from tidnorm.integrations.transformers.predict import predict
+from tidnorm.integrations.transformers.predict_signals import predict_signals
 from tidnorm.integrations.transformers.text import text_batches
 
 
@@ -20,7 +21,10 @@ class Source(NamedTuple):
     name: str | os.PathLike[str]
 
     def predict(self, file: Path | None, report: Callable[[str], None]) -> Iterator[str]:
-        return predict(self.name, read_lines(file), report)
+        pretrained = load_pretrained(self.name)
+        if pretrained.modality == "text":
+            return predict(pretrained, read_lines(file, tabs=True), report)
+        return predict_signals(pretrained, file, report)
 
     def export_inputs(self) -> tuple[Any, dict[str, Any]]:
         if storage.needs_instance(self.name):
@@ -40,4 +44,8 @@ class Source(NamedTuple):
                 "model with a plain text file as DATA and no column or language options."
             )
         pretrained = load_pretrained(self.name)
+        if pretrained.modality != "text":
+            raise InputError(
+                f"{self.name} takes {pretrained.modality}, not text. Call tidnorm.diagnose in Python."
+            )
         return {"model": pretrained.model, "batches": text_batches(pretrained, data, limit)}

@@ -1,4 +1,4 @@
-"""Inputs unlike the user's, made from theirs. Without norms, only training keeps activations in range."""
+"""Token ids for a Hugging Face model: single texts, or pairs such as a question and a passage."""
 
 import random
 from collections import Counter
@@ -9,24 +9,33 @@ import torch
 from torch import Tensor
 
 from tidnorm._core.huggingface.models import decoder_start, is_encoder_decoder, padding_id, position_limit
-from tidnorm._core.huggingface.tokens import pad
+from tidnorm._core.huggingface.tokens import Tokens, pad
 
 LONGEST = 2048
 _LENGTH_WITHOUT_A_LIMIT = 512
 _SPLICED, _REPLACED = 0.6, 0.06  # Shares of the sequences, and of the tokens.
 
 
-class Augmentation:
-    """Long, very short, repetitive and random sequences, framed by the special tokens of the real ones."""
+class Texts:
+    """Long, very short, repetitive and random sequences, framed as the real ones are.
 
-    def __init__(self, model: Any, sequences: Sequence[Tensor]) -> None:
+    The frame is their special tokens. That of a pair includes its first text, with the separator after it.
+    """
+
+    def __init__(self, model: Any, rows: Sequence[Tokens]) -> None:
         self.longest = min(position_limit(model) or _LENGTH_WITHOUT_A_LIMIT, LONGEST)
         self._vocabulary = model.get_input_embeddings().weight.shape[0]
         self._filler = padding_id(model)
         self._start = decoder_start(model) if is_encoder_decoder(model) else None
+        sequences = [row["input_ids"].tolist() for row in rows]
         self._prefix, self._suffix = _shared_token(sequences, 0), _shared_token(sequences, -1)
-        bodies = (ids[len(self._prefix) : len(ids) - len(self._suffix)].tolist() for ids in sequences)
-        self._bodies = [body for body in bodies if body] or [[0]]
+        self._typed = any(row["token_type_ids"].any() for row in rows if "token_type_ids" in row)
+        parts = [
+            (ids[: (at := self._body_start(ids))], ids[at : len(ids) - len(self._suffix)])
+            for ids in sequences
+        ]
+        self._heads = [head for head, _ in parts if 2 * len(head) <= self.longest] or [self._prefix]
+        self._bodies = [body for _, body in parts if body] or [[0]]
         self.kinds: dict[str, Callable[[int, random.Random], list[int]]] = {
             "long": self._joined,
             "very short": self._fragment,
@@ -35,11 +44,24 @@ class Augmentation:
         }
 
     def batch(self, kind: str, lengths: Sequence[int], rng: random.Random) -> dict[str, Tensor]:
-        frame = len(self._prefix) + len(self._suffix)
-        return self._framed([self.kinds[kind](max(1, min(n, self.longest) - frame), rng) for n in lengths])
+        heads = rng.choices(self._heads, k=len(lengths))
+        room = [
+            max(1, min(n, self.longest) - len(h) - len(self._suffix))
+            for n, h in zip(lengths, heads, strict=True)
+        ]
+        return self._framed(heads, [self.kinds[kind](length, rng) for length in room])
 
-    def _framed(self, bodies: list[list[int]]) -> dict[str, Tensor]:
-        rows = [{"input_ids": torch.tensor(self._prefix + body + self._suffix)} for body in bodies]
+    def _body_start(self, ids: list[int]) -> int:
+        separators = (place + 1 for place in range(len(ids) - 2, 0, -1) if [ids[place]] == self._suffix)
+        return next(separators, len(self._prefix))
+
+    def _framed(self, heads: list[list[int]], bodies: list[list[int]]) -> dict[str, Tensor]:
+        rows = []
+        for head, body in zip(heads, bodies, strict=True):
+            rows.append({"input_ids": torch.tensor(head + body + self._suffix)})
+            if self._typed:
+                second = [int(len(head) > len(self._prefix))] * (len(body) + len(self._suffix))
+                rows[-1]["token_type_ids"] = torch.tensor([0] * len(head) + second)
         batch = pad(rows, self._filler)
         if self._start is not None:
             shifted = batch["input_ids"].roll(1, dims=1)
@@ -47,7 +69,7 @@ class Augmentation:
             batch |= {"decoder_input_ids": shifted, "decoder_attention_mask": batch["attention_mask"].clone()}
         return batch
 
-    def training_batch(self, tokens: int, rng: random.Random) -> dict[str, Tensor]:
+    def odd(self, tokens: int, rng: random.Random) -> dict[str, Tensor]:
         kind = rng.choice(list(self.kinds))
         if kind == "very short":
             length = 6
@@ -55,25 +77,30 @@ class Augmentation:
             length = rng.choice([self.longest, self.longest // 2])
         else:
             length = min(rng.choice([16, 32, 64, 128]), self.longest)
-        return self.batch(kind, [length] * max(1, tokens // length), rng)
+        return self.batch(kind, [length] * max(1, tokens // max(length, len(self._heads[0]))), rng)
 
-    def openings(self, count: int, rng: random.Random) -> Iterator[dict[str, Tensor]]:
+    def openings(self, tokens: int, rng: random.Random) -> Iterator[dict[str, Tensor]]:
         """Endless batches of first tokens, if sequences have no fixed one. Models treat it specially."""
         counts = Counter(token for body in self._bodies for token in body)
-        tokens, weights = list(counts), [seen**0.6 for seen in counts.values()]
+        words, weights = list(counts), [seen**0.6 for seen in counts.values()]
         while not self._prefix:
-            unseen = [self._random(1, rng) for _ in range(count // 8)]
-            yield self._framed(
-                unseen + [[token] for token in rng.choices(tokens, weights, k=count - len(unseen))]
-            )
+            unseen = [self._random(1, rng) for _ in range(tokens // 8)]
+            seen = [[word] for word in rng.choices(words, weights, k=tokens - len(unseen))]
+            yield self._framed([[]] * tokens, unseen + seen)
 
-    def blended(self, batch: dict[str, Tensor], rng: random.Random) -> dict[str, Tensor]:
-        """Most sequences end as their neighbour does, and a few tokens are random. The frames stay."""
+    def varied(self, batch: Any, rng: random.Random) -> dict[str, Tensor]:
+        """Most sequences end as their neighbour does, and a few tokens are random. The frames stay.
+
+        A classifier is sure of most real texts. Such mixtures lie near its boundaries.
+        """
         ids, lengths = batch["input_ids"].clone(), batch["attention_mask"].sum(1).tolist()
-        start, ends = len(self._prefix), [length - len(self._suffix) for length in lengths]
-        for row, end in enumerate(ends):
+        starts = [self._body_start(row[:length]) for row, length in zip(ids.tolist(), lengths, strict=True)]
+        ends = [length - len(self._suffix) for length in lengths]
+        for row, (start, end) in enumerate(zip(starts, ends, strict=True)):
             if rng.random() < _SPLICED:
-                span = slice(max(start, round(rng.uniform(0.2, 0.8) * end)), min(end, ends[row - 1]))
+                span = slice(
+                    max(start, starts[row - 1], round(rng.uniform(0.2, 0.8) * end)), min(end, ends[row - 1])
+                )
                 ids[row, span] = batch["input_ids"][row - 1, span]
             share = rng.uniform(0, 2 * _REPLACED)
             for place in range(start, end):
@@ -81,7 +108,7 @@ class Augmentation:
                     ids[row, place] = self._random(1, rng)[0]
         return batch | {"input_ids": ids}
 
-    def checks(self) -> dict[str, list[dict[str, Tensor]]]:
+    def checks(self) -> dict[str, list[Any]]:
         """A fixed set of batches of each kind, up to the full length."""
         rng = random.Random("checks")
         lengths = {"long": [[self.longest]], "very short": [[1] * 8 + [6] * 24]}
@@ -114,6 +141,6 @@ class Augmentation:
         return [self._bodies[0][0] if [token] == self._suffix else token for token in ids]
 
 
-def _shared_token(sequences: Sequence[Tensor], index: int) -> list[int]:
-    tokens = {int(ids[index]) for ids in sequences}
+def _shared_token(sequences: Sequence[list[int]], index: int) -> list[int]:
+    tokens = {ids[index] for ids in sequences}
     return list(tokens) if len(tokens) == 1 else []
