@@ -22,11 +22,8 @@ def predict_signals(pretrained: Pretrained, path: Path | None, report: signals.R
     model, notes = pretrained.model, list[str]()
     if path is None:
         raise InputError(f"This model takes {pretrained.modality}. Pass a file, a folder or a tar as FILE.")
-    if not (transcribes(model) or type(model).__name__.endswith(("Classification", "Model"))) or (
-        model.config.is_encoder_decoder
-        and not transcribes(model)
-        and not type(model).__name__.endswith("tion")
-    ):
+    embeds = type(model).__name__.endswith("Model") and not model.config.is_encoder_decoder
+    if not (embeds or transcribes(model) or _classifies(model)):
         raise no_format(model)
     if pretrained.modality == "images":
         pictures = ((member.name, decode_picture(member)) for member in members(path, PICTURES, notes))
@@ -45,6 +42,11 @@ def predict_signals(pretrained: Pretrained, path: Path | None, report: signals.R
         report(note)
 
 
+def _classifies(model: Any) -> bool:
+    """The whole picture or recording, that is."""
+    return "Classification" in (name := type(model).__name__) and "Frame" not in name
+
+
 def _values(output: Any) -> torch.Tensor:
     """The logits, the model's own pooling, or the mean over tokens."""
     values = next(output[key] for key in ("logits", "pooler_output", "last_hidden_state") if key in output)
@@ -52,7 +54,7 @@ def _values(output: Any) -> torch.Tensor:
 
 
 def _results(model: Any, values: torch.Tensor) -> list[str]:
-    if type(model).__name__.endswith("Classification"):
+    if _classifies(model):
         return labels_of(model.config, values)
     return [numbers(row) for row in values]
 

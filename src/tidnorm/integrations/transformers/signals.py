@@ -11,6 +11,7 @@ from torch import Tensor
 
 from tidnorm._core.batches import Reservoir
 from tidnorm._core.errors import InputError
+from tidnorm._core.progress import progress_bar
 from tidnorm.formats.audio import RECORDINGS, decode_recording
 from tidnorm.formats.collections import members
 from tidnorm.formats.images import PICTURES, decode_picture
@@ -18,7 +19,8 @@ from tidnorm.integrations.transformers.loading import Pretrained
 
 PICTURES_AT_ONCE = 8
 
-_MOST_PICTURES, _MOST_WINDOWS = 3000, 1500  # About 2 GiB of either.
+_MOST_PICTURES, _MOST_BYTES, _MOST_WINDOWS = 3000, 2**31, 1500
+_FINEST = 512  # A large JPEG decodes several times faster at a fraction of its size.
 _SECONDS_WITHOUT_A_WINDOW = 10
 _PAUSE_SECONDS = 0.3
 _FEWEST_SAMPLES = 0.1  # In seconds. A convolution needs some.
@@ -44,15 +46,18 @@ def picture_batches(pretrained: Pretrained, path: Path, report: Report) -> Itera
     total = sum(1 for _ in members(path, PICTURES, notes))
     for note in notes:
         report(note)
-    chosen = set(random.Random(0).sample(range(total), min(total, _MOST_PICTURES)))
-    pictures = (
-        decode_picture(member) for index, member in enumerate(members(path, PICTURES)) if index in chosen
-    )
-    batches = []
-    while some := list(islice(pictures, PICTURES_AT_ONCE)):
-        batches.append(of_pictures(pretrained, some))
+    first = of_pictures(pretrained, [next(decode_picture(member) for member in members(path, PICTURES))])
+    most = max(2, _MOST_BYTES // sum(tensor.nbytes for tensor in first.values()))
+    chosen = set(random.Random(0).sample(range(total), min(total, most, _MOST_PICTURES)))
+    found = enumerate(members(path, PICTURES))
+    pictures = (decode_picture(member, _FINEST) for index, member in found if index in chosen)
+    batches: list[dict[str, Tensor]] = []
+    with progress_bar("Reading pictures", len(chosen), shown=True) as show:
+        while some := list(islice(pictures, PICTURES_AT_ONCE)):
+            batches.append(of_pictures(pretrained, some))
+            show(min(len(chosen), len(batches) * PICTURES_AT_ONCE))
     random.Random(0).shuffle(batches)  # A short run reads only the first.
-    return iter(batches)
+    return (batches.pop() for _ in range(len(batches)))
 
 
 def speech_batches(pretrained: Pretrained, path: Path, report: Report) -> Iterator[dict[str, Tensor]]:
