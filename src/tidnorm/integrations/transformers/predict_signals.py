@@ -63,5 +63,7 @@ def _transcript(pretrained: Pretrained, batch: dict[str, torch.Tensor]) -> str:
     model = pretrained.model
     if generates(model):
         ids = model.generate(**batch, num_beams=1, do_sample=False)
-        return pretrained.processor.batch_decode(ids, skip_special_tokens=True)[0]
+        return pretrained.processor.batch_decode(
+            ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
+        )[0]
     return pretrained.processor.batch_decode(model(**batch).logits.argmax(-1))[0]
