@@ -63,7 +63,7 @@ class Survey:
         return middle - half, middle + half
 
     def harm(self) -> dict[str, float]:
-        """Each norm's share of the first-order damage, were every token divided by the median deviation.
+        """Each norm's share of the first-order damage, were every token divided by the best one deviation.
 
         The most harmful comes first.
         """
@@ -71,7 +71,8 @@ class Survey:
         for name, found in self._effects.items():
             deviation, slope = (torch.cat(column) for column in zip(*found, strict=True))
             ratio = (deviation / deviation.median()).clamp(max=_LARGEST_RATIO)
-            harms[name] = float(((ratio - 1) * slope).square().sum().nan_to_num(0))
+            scale = (ratio * slope.square()).sum() / (ratio * slope).square().sum()
+            harms[name] = float(((scale * ratio - 1) * slope).square().sum().nan_to_num(0))
         total = sum(harms.values()) or 1.0
         return {name: harms[name] / total for name in sorted(harms, key=lambda name: -harms[name])}
 
