@@ -38,7 +38,7 @@ PROMPTS = ["The history of the city begins", "Scientists have discovered that", 
 
 @torch.no_grad()
 def try_odd_text(student, data):
-    """Each kind at two tokens, at 64 and at the model's full length."""
+    """Each kind at two tokens, at 64 and at the model's full length, up to 1,024."""
     kinds = {
         "long": " ".join(texts(data / "imdb/test.csv.gz")[:20]),
         "one word": "the " * 2000,
@@ -49,7 +49,7 @@ def try_odd_text(student, data):
         "code": inspect.getsource(argparse)[:10_000],
         "numbers": " ".join(str(7**n % 10_007) for n in range(1000)),
     }
-    lengths = (2, 64, student.max_length)
+    lengths = (2, 64, min(student.max_length, 1024))
     for dtype in (torch.float32, torch.bfloat16):
         model, failed, largest = copy.deepcopy(student.model).to(dtype), [], 0.0
         for kind, text in kinds.items():

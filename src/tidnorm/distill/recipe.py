@@ -4,14 +4,14 @@ from dataclasses import dataclass, replace
 
 from torch import nn
 
-from tidnorm._core.huggingface.models import generates
+from tidnorm._core.huggingface.models import answers_questions, generates
 from tidnorm.distill.linear import is_linear, matrix, untied_modules
 
 _WEIGHT_STEPS = 1.95e10  # Steps times weights: about the same work for any model between the limits.
 _FEWEST_STEPS, _MOST_STEPS = 550, 2200
-_FEWEST_STEPS_TO_GENERATE = 900  # A distribution over words is the hardest output to match.
+_FEWEST_STEPS_TO_CHOOSE = 900  # A distribution over words or spans is the hardest output to match.
 _MOST_EPOCHS = 10
-_FOR_SIGNALS = 4
+_FOR_SIGNALS = 4  # Times the steps and the passes.
 _STEPS_ON_LITTLE_DATA = 100
 
 
@@ -55,7 +55,7 @@ class Recipe:
 
 def default_steps(model: nn.Module) -> int:
     weights = sum(matrix(layer).numel() for layer in untied_modules(model).values() if is_linear(layer))
-    fewest = _FEWEST_STEPS_TO_GENERATE if generates(model) else _FEWEST_STEPS
+    fewest = _FEWEST_STEPS_TO_CHOOSE if generates(model) or answers_questions(model) else _FEWEST_STEPS
     return int(min(max(_WEIGHT_STEPS / max(weights, 1), fewest), _MOST_STEPS))
 
 

@@ -36,6 +36,10 @@ def classifies(model: nn.Module) -> bool:
     return type(model).__name__.endswith(("Classification", "QuestionAnswering"))
 
 
+def answers_questions(model: nn.Module) -> bool:
+    return type(model).__name__.endswith("QuestionAnswering")
+
+
 def regresses(model: nn.Module) -> bool:
     return setting(model, "problem_type") == "regression"
 

@@ -13,7 +13,7 @@ import torch
 from safetensors import SafetensorError
 
 from tidnorm._core.errors import InputError, import_extra
-from tidnorm._core.huggingface.models import generates, position_limit, transcribes
+from tidnorm._core.huggingface.models import answers_questions, generates, position_limit, transcribes
 from tidnorm.integrations import sentence_transformers
 from tidnorm.integrations.sentence_transformers import Embedder
 from tidnorm.storage import is_saved_model, load, read_metadata
@@ -54,7 +54,7 @@ class Pretrained:
         """Sentence-Transformers marks its rerankers in their config."""
         marks = ("sbert_ce_default_activation_function", "sentence_transformers")
         reranks = self.takes_pairs and any(hasattr(self.model.config, mark) for mark in marks)
-        return reranks or type(self.model).__name__.endswith("QuestionAnswering")
+        return reranks or answers_questions(self.model)
 
     def files(self) -> dict[str, str | bytes]:
         """What is saved beside the model."""
