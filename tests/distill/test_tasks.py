@@ -52,7 +52,8 @@ def test_an_answer_agrees_only_if_it_ends_alike_too():
         )
 
     ((name, theirs),) = output(1, 3).items()
-    assert judged(name, output(1, 4)[name], theirs) == ("answer span", 0, pytest.approx(1))
+    assert judged(name, output(1, 4)[name], theirs) == ("answer span", 0, pytest.approx(1 / 7))
+    assert judged(name, output(4, 5)[name], theirs) == ("answer span", 0, pytest.approx(1))
     assert judged(name, theirs, theirs) == ("answer span", 1, 0)
 
 

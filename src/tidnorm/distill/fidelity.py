@@ -87,7 +87,7 @@ class _Meter:
         total = Tally(*each.sum(0).tolist())
         error = math.sqrt(total.squared_error / (total.squared_size or 1.0))
         agreement = total.agreed / total.decisions if total.decisions else 1.0
-        unit, lost = 1.0, total.lost / (total.at_stake or 1.0)
+        unit, lost = 1.0, max(total.lost, 0.0) / (total.at_stake or 1.0)
         if self._scores:
             agreement = ranked_alike(*torch.cat(self._scores, 1))
             unit, lost = math.sqrt(total.squared_size / total.rows) or 1.0, max(1 - agreement, error**2 / 2)

@@ -88,7 +88,16 @@ def spans(logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _span(ours: Tensor, theirs: Tensor) -> Tally:
-    return _label(spans(ours)[2][None], spans(theirs)[2][None])
+    """A span is worth the F1 in tokens that the teacher expects of it, so a near miss costs little."""
+    (starts, ends, own), target = spans(ours), spans(theirs)[2]
+
+    def worth(choice: Tensor) -> float:
+        shared = (ends.minimum(ends[choice]) - starts.maximum(starts[choice]) + 1).clamp(min=0)
+        f1 = 2 * shared / (ends - starts + ends[choice] - starts[choice] + 2)
+        return float(target.softmax(0) @ f1)
+
+    at_stake = worth(target.argmax())
+    return _label(own[None], target[None])._replace(lost=at_stake - worth(own.argmax()), at_stake=at_stake)
 
 
 def _features(ours: Tensor, theirs: Tensor) -> Tally:
