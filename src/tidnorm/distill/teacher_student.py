@@ -27,6 +27,7 @@ from tidnorm.masks import MaskFunction
 
 _NARROWEST_FOR_BF16 = 192
 _SMALLEST_VOCABULARY = 8192
+_LONGEST_FOR_PLAIN_ATTENTION = 1024  # It keeps every score for the backward pass.
 
 
 class NormCall(NamedTuple):
@@ -119,7 +120,9 @@ class TeacherStudent:
 
     def study(self, batch: Batch) -> Trace:
         slow_backward = self.bf16 and self.device.type == "cpu" and torch.is_grad_enabled()
-        with self.autocast(), _plain_attention() if slow_backward else nullcontext():
+        ids = batch.get("input_ids") if isinstance(batch, Mapping) else None
+        fits = ids is None or ids.shape[-1] <= _LONGEST_FOR_PLAIN_ATTENTION
+        with self.autocast(), _plain_attention() if slow_backward and fits else nullcontext():
             return self.run(self.student, batch)
 
     def run(self, side: nn.Module, batch: Batch) -> Trace:
@@ -167,7 +170,8 @@ class TeacherStudent:
         return result.eval()
 
     def _saw_teacher_norm(self, name: str, _: nn.Module, args: tuple[Tensor], y: Tensor) -> None:
-        self._saw_norm(name, self.channels_last(name, args[0]), self.channels_last(name, y), None)
+        y = self.channels_last(name, y)
+        self._saw_norm(name, y, y, None)  # Only the shape of its input is needed, and memory is dear.
 
     def _saw_norm(self, name: str, x: Tensor, y: Tensor, mask: Tensor | None) -> None:
         if self._recording:
