@@ -93,3 +93,13 @@ def whisper(data, out, options):
         print(
             f"{len(ours)} {name}: word error against the teacher {100 * errors / words:.1f}% of {words} words"
         )
+        loops = [
+            (a, b)
+            for a, b in zip(ours, theirs, strict=True)
+            if max(len(a), len(b)) > 3 * min(len(a), len(b)) + 10
+        ]
+        errors, words = (
+            errors - sum(edit_distance(*pair) for pair in loops),
+            words - sum(len(b) for _, b in loops),
+        )
+        print(f"Without {len(loops)} on which one of the two repeats itself: {100 * errors / words:.1f}%")

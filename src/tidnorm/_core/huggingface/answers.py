@@ -1,7 +1,9 @@
 """The input of an encoder-decoder's decoder, where a batch has none: the model's own greedy answers."""
 
+import sys
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -14,6 +16,19 @@ from tidnorm._core.huggingface.models import generates, is_encoder_decoder, padd
 from tidnorm._core.models import dtype_of
 
 _LONGEST_ANSWER, _LONGEST_TRANSCRIPT = 64, 160
+
+
+@contextmanager
+def hushed() -> Iterator[None]:
+    """The library advises on options that are not the user's, and draws its bars into logs too."""
+    logging = import_extra("transformers", "transformers").logging
+    with ExitStack() as stack, warnings.catch_warnings(action="ignore"):
+        stack.callback(logging.set_verbosity, logging.get_verbosity())
+        logging.set_verbosity_error()
+        if logging.is_progress_bar_enabled() and not sys.stderr.isatty():
+            stack.callback(logging.enable_progress_bar)
+            logging.disable_progress_bar()
+        yield
 
 
 def are_missing(model: nn.Module, batch: Mapping[str, Any]) -> bool:
@@ -29,15 +44,9 @@ def greedy(model: Any, batch: Mapping[str, Any]) -> Tensor:
     ids = inputs.get("input_ids")
     length = _LONGEST_TRANSCRIPT if ids is None else min(_LONGEST_ANSWER, ids.shape[1] + 4)
     length = min(length, (setting(model, "max_target_positions") or 2 * length) // 2)
-    logging = import_extra("transformers", "transformers").logging
-    verbosity = logging.get_verbosity()
-    logging.set_verbosity_error()  # Its advice is about options that are not the user's.
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            plain = {"min_length": 0, "num_beams": 1, "do_sample": False, "return_dict_in_generate": True}
-            return model.generate(**inputs, max_length=length, **plain)["sequences"].cpu()
-    finally:
-        logging.set_verbosity(verbosity)
+    plain = {"min_length": 0, "num_beams": 1, "do_sample": False, "return_dict_in_generate": True}
+    with hushed():
+        return model.generate(**inputs, max_length=length, **plain)["sequences"].cpu()
 
 
 def padded(model: nn.Module, answers: Sequence[Tensor]) -> dict[str, Tensor]:

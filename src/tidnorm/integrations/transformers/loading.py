@@ -1,7 +1,6 @@
 """A Hugging Face model with its processor, from a hub name, a stock folder or one that tidnorm saved."""
 
 import os
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ import torch
 from safetensors import SafetensorError
 
 from tidnorm._core.errors import InputError, import_extra
+from tidnorm._core.huggingface.answers import hushed
 from tidnorm._core.huggingface.models import answers_questions, generates, position_limit, transcribes
 from tidnorm.integrations import sentence_transformers
 from tidnorm.integrations.sentence_transformers import Embedder
@@ -58,7 +58,7 @@ class Pretrained:
 
     def files(self) -> dict[str, str | bytes]:
         """What is saved beside the model."""
-        with TemporaryDirectory() as name:
+        with TemporaryDirectory() as name, hushed():
             if self.embedder is not None:
                 self.embedder.save(Path(name))
             elif not _is_timm(self.model):
@@ -84,7 +84,7 @@ def load_pretrained(source: str | os.PathLike[str]) -> Pretrained:
         raise InputError(
             f"{name} does not exist. Pass a model's folder, or its name on the Hugging Face hub."
         )
-    with _explained(name, transformers):
+    with _explained(name):
         metadata = read_metadata(name) if is_saved_model(name) else None
         if metadata is None and sentence_transformers.is_embedder(name, transformers):
             return Pretrained(*sentence_transformers.load_stock(name))
@@ -134,16 +134,11 @@ def _load_stock(name: str, transformers: Any) -> Any:
 
 
 @contextmanager
-def _explained(name: str, transformers: Any) -> Iterator[None]:
+def _explained(name: str) -> Iterator[None]:
     """Silence the library's load report, and turn its failures into one short message."""
-    logging = transformers.logging
-    verbosity = logging.get_verbosity()
-    logging.set_verbosity_error()
-    bars = logging.is_progress_bar_enabled() and not sys.stderr.isatty()
-    if bars:
-        logging.disable_progress_bar()
     try:
-        yield
+        with hushed():
+            yield
     except InputError:
         raise
     except (OSError, ValueError, RuntimeError, ImportError, SafetensorError) as error:
@@ -151,7 +146,3 @@ def _explained(name: str, transformers: Any) -> Iterator[None]:
         raise InputError(
             f"Cannot load {name}: {cause}. Pass a whole model's folder, or its name on the Hugging Face hub."
         ) from error
-    finally:
-        logging.set_verbosity(verbosity)
-        if bars:
-            logging.enable_progress_bar()

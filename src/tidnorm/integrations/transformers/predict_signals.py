@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from tidnorm._core.errors import InputError
+from tidnorm._core.huggingface.answers import hushed
 from tidnorm._core.huggingface.models import generates, transcribes
 from tidnorm.formats.audio import RECORDINGS
 from tidnorm.formats.collections import members
@@ -62,7 +63,8 @@ def _results(model: Any, values: torch.Tensor) -> list[str]:
 def _transcript(pretrained: Pretrained, batch: dict[str, torch.Tensor]) -> str:
     model = pretrained.model
     if generates(model):
-        ids = model.generate(**batch, num_beams=1, do_sample=False)
+        with hushed():
+            ids = model.generate(**batch, num_beams=1, do_sample=False)
         return pretrained.processor.batch_decode(
             ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
         )[0]

@@ -22,7 +22,7 @@ PICTURES_AT_ONCE = 8
 _MOST_PICTURES, _MOST_BYTES, _MOST_WINDOWS = 3000, 2**31, 1500
 _FINEST = 512  # A large JPEG decodes several times faster at a fraction of its size.
 _SECONDS_WITHOUT_A_WINDOW = 10
-_PAUSE_SECONDS = 0.3
+_PAUSE_SECONDS, _ALONE = 0.3, 0.6
 _FEWEST_SAMPLES = 0.1  # In seconds. A convolution needs some.
 
 Report = Callable[[str], None]
@@ -61,7 +61,7 @@ def picture_batches(pretrained: Pretrained, path: Path, report: Report) -> Itera
 
 
 def speech_batches(pretrained: Pretrained, path: Path, report: Report) -> Iterator[dict[str, Tensor]]:
-    """Windows of many lengths. Short recordings are joined, since a window costs the same if it is empty."""
+    """Most windows are one recording, as in use. The rest join several, since a full one costs no more."""
     notes: list[str] = []
     rng = random.Random(0)
     pieces = (
@@ -98,7 +98,7 @@ def _joined(pretrained: Pretrained, pieces: Iterator[np.ndarray], rng: random.Ra
             continue
         if len(joined):
             yield joined
-        joined, wanted = piece, window * min(1.0, rng.uniform(0, 1.3))
+        joined, wanted = piece, 0 if rng.random() < _ALONE else window * rng.uniform(0.5, 1)
     if len(joined):
         yield joined
 
