@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -127,3 +128,20 @@ def test_a_sentence_encoder_keeps_its_modules_prompt_and_length(pooling, tmp_pat
     printed = run("predict", tmp_path / "out", input="\n".join(lines)).stdout.splitlines()
     ours = torch.tensor([list(map(float, line.split())) for line in printed])
     torch.testing.assert_close(ours, teacher.encode(lines, convert_to_tensor=True), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("failures", [2, 3])
+def test_an_example_on_which_folding_fails_is_not_the_end(failures, tmp_path, monkeypatch):
+    def fold(*args):
+        tried.append(args[1]["input_ids"].tolist())
+        if len(tried) <= failures:
+            raise TidnormError("It differs.")
+        return tidnorm.fold(*args)
+
+    tried = []
+    monkeypatch.setattr(job, "fold", fold)
+    with pytest.raises(TidnormError, match="--no-fold") if failures == 3 else nullcontext():
+        distill(tmp_path)
+    assert tried[0] != tried[1] != tried[2] and (tmp_path / "out" / job.CHECKPOINT).exists() == (
+        failures == 3
+    )

@@ -91,7 +91,7 @@ def _inputs(model: Any, batch: Batch) -> Batch:
     given = given[: huggingface.before_labels(given) if huggingface.is_model(model) else taken.positional]
     named = huggingface.without_labels(model, {key: named[key] for key in named if key in taken.values})
     if len(given) == 1 and huggingface.is_speech(model, main := getattr(model, "main_input_name", "")):
-        given, named = (), {main: given[0]}
+        given, named = (), dict(zip([main], given, strict=True))
     kept = map_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), named or given)
     if any(tensor.isnan().any() for tensor in tensors_in(kept)):
         raise InputError("A batch holds a NaN. Leave it out, or if that is padding, fill it with zeros.")

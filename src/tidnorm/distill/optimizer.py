@@ -37,7 +37,7 @@ class Optimizer:
         self._adam, self._adam_names = torch.optim.Adam(groups, betas=(0.9, 0.98)), [*vectors, *others]
 
     def state(self) -> dict[str, Tensor]:
-        state = {}
+        state: dict[str, Tensor] = {}
         for (name, learner), log in zip(self._learners.items(), self._log_sensitivities, strict=True):
             state |= learner.state_dict(prefix=f"learner.{name}.") | {f"learner.{name}.log_sensitivity": log}
         for index, entry in self._adam.state_dict()["state"].items():
