@@ -26,6 +26,7 @@ class ChannelAffine(Norm):
     def __init__(self, module: nn.Module, norm: TokenNorm, device: torch.device | None) -> None:
         super().__init__(norm.width, affine=False, channels_first=norm.channels_first)
         self.norm, self.kept = norm, False
+        self.refitted = True  # Whether the layers that write to its input are.
         zeros = torch.zeros(norm.width, device=device)
         weight = getattr(module, norm.weight_name) + norm.weight_offset if norm.weight_name else zeros + 1
         bias = getattr(module, norm.bias_name) if norm.bias_name else zeros

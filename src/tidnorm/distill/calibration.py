@@ -18,11 +18,11 @@ from torch import Tensor, nn
 from tidnorm._core.batches import Batch
 from tidnorm._core.isolation import override
 from tidnorm._core.tensors import real_rows
+from tidnorm.distill.survey import SINK
 from tidnorm.distill.teacher_student import TeacherStudent
 from tidnorm.distill.writers import Writers
 
 _TOKENS_FOR_A_LAYER = 18_000  # A regression needs fewer than the training of a block.
-_SINK = 4  # A token's deviation, in times the median token's.
 
 
 class Rows(NamedTuple):
@@ -115,11 +115,11 @@ class Calibration:
                 for table, before in tables.items():
                     ids = ours.inputs[table]
                     ours.x += table.weight[ids] - before[ids]
-                if writers.linear is not None and not stand_in.kept:
+                if writers.linear is not None and stand_in.refitted:
                     read, before = ours.inputs[writers.readers[0]], ours.outputs[writers.linear]
                     written = writers.linear(read if writers.block is None else writers.block.neurons(read))
                     ours.x += writers.gain * (written.float() - before).reshape(ours.x.shape)
-            if writers.block is not None and waiting and not stand_in.kept:
+            if writers.block is not None and waiting and stand_in.refitted:
                 self._restart(name, waiting)
             self._done.add(name)
             for one in (one for both in self._passes for one in both if one.name == name):
@@ -132,7 +132,7 @@ class Calibration:
         decoder's first token, keep their errors, since it takes several blocks to make them all alike.
         """
         stand_in = self._pair.stand_ins[name]
-        sink = _SINK * torch.cat([stand_in.standardised(one.x)[1].flatten() for _, one in waiting]).median()
+        sink = SINK * torch.cat([stand_in.standardised(one.x)[1].flatten() for _, one in waiting]).median()
         for ours, theirs in waiting:
             target, deviation = stand_in.standardised(theirs.x)
             ideal = (target - stand_in.shift) / stand_in.log_scale.exp()

@@ -56,7 +56,7 @@ class Refit:
 
     def _fit(self, stand_in: ChannelAffine, writers: Writers, rows: Rows) -> None:
         _weigh_channels(stand_in, rows.target)
-        if stand_in.kept:
+        if not stand_in.refitted:
             return
         if writers.linear is None or not self._fit_writer(stand_in, writers, rows):
             fit_scale(stand_in, rows, writers.tables)

@@ -12,7 +12,7 @@ from tidnorm._core.tensors import real_rows
 from tidnorm.distill.teacher_student import TeacherStudent, Trace
 
 _MARGIN = 1.2
-_LARGEST_RATIO = 2.0  # The refit takes away what is larger.
+SINK = 4  # A token's deviation, in times the median token's.
 
 
 class _Effect(NamedTuple):
@@ -70,11 +70,20 @@ class Survey:
         harms = dict.fromkeys(self._pair.stand_ins, 0.0)
         for name, found in self._effects.items():
             deviation, slope = (torch.cat(column) for column in zip(*found, strict=True))
-            ratio = (deviation / deviation.median()).clamp(max=_LARGEST_RATIO)
+            ratio = deviation / deviation.median()
+            slope = slope * (ratio < SINK)  # The refit takes massive activations away.
             scale = (ratio * slope.square()).sum() / (ratio * slope).square().sum()
             harms[name] = float(((scale * ratio - 1) * slope).square().sum().nan_to_num(0))
         total = sum(harms.values()) or 1.0
         return {name: harms[name] / total for name in sorted(harms, key=lambda name: -harms[name])}
+
+    def passes_sinks_on(self, name: str) -> bool:
+        """Whether massive tokens reach the next norm too, as in Pre-Norm. They must go even if it stays."""
+        names = list(self._effects)
+        both = names[names.index(name) :][:2] if name in names else []
+        deviations = [torch.cat([effect.deviation for effect in self._effects[key]]) for key in both]
+        sinks = [deviation > SINK * deviation.median() for deviation in deviations]
+        return len(sinks) == 2 and len(sinks[0]) == len(sinks[1]) and bool((sinks[0] & sinks[1]).any())
 
     def _weigh(self, trace: Trace) -> None:
         """One backward pass, along a random direction of the output, serves all norms."""

@@ -110,6 +110,7 @@ class Training:
             kept = self._checkpoint.keeping(kept, isinstance(keep, int), pair)
         for name, stand_in in pair.stand_ins.items():
             stand_in.kept, stand_in.bounds = name in kept, survey.bounds(name) if clamp else None
+            stand_in.refitted = name not in kept or survey.passes_sinks_on(name)
         return batches, survey.tokens
 
     def _work(self, pieces: Generator[None, None, None], show: Callable[[], None]) -> None:
